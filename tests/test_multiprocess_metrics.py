@@ -62,6 +62,19 @@ def test_any_registry_reports_every_process_once(tmp_path):
     assert (default("executable_info"), deleted("executable_info")) == (1, 0)
 
 
+def test_a_scrape_may_filter_by_name(tmp_path):
+    code = """
+        registry = prometheus_client.CollectorRegistry(support_collectors_without_names=True)
+        with pa.Runtime() as rt:
+            pa.prometheus.register(rt, registry)
+            work(rt, 2)
+            show(registry.restricted_registry(["pjrt_async_jobs_total"]))
+    """
+    (page,) = pages_of(code, PROMETHEUS_MULTIPROC_DIR=str(tmp_path))
+    assert page.outcomes() == {"succeeded": 2}
+    assert page.kinds == {"jobs_total": "counter"}
+
+
 def test_a_folder_that_cannot_be_written_stops_no_job_and_loses_no_count(tmp_path):
     (folder := tmp_path / "metrics").mkdir()
     code = """
