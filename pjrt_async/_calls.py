@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeAlias
 
-from numpy import ndarray
-
 from ._errors import Error, ExecutionError, InvalidArgument
 from ._future import Callbacks, Future, Outline
 from ._launchers import GangLauncher, Launcher
@@ -192,7 +190,7 @@ class WholeCall(Call):
             self.outputs = launcher.launch(prepared, self._committed)
             return
         start, outputs = monotonic(), None
-        if not (self.spared or any(type(v) is not ndarray and v.is_deleted() for v in self.values)):
+        if not (self.spared or arrays.any_deleted(self.values)):
             weights = self.target.weights_on(launcher)
             outputs = launcher.quick[self._committed](*weights, *self.values)
         self.outputs = outputs = outputs or launcher.launch(self._place(), self._committed)
@@ -341,9 +339,11 @@ def as_error(error: BaseException) -> Error:
     error = error.with_traceback(None)
     if isinstance(error, Error):
         return error
-    wrapped: Error = ExecutionError(str(error) or repr(error))
+    wrapped: Error
     if arrays.is_about_a_deleted_argument(error):  # By another thread, after our last look.
         wrapped = InvalidArgument("an argument was deleted or donated before its job launched")
+    else:
+        wrapped = ExecutionError(str(error) or repr(error))
     wrapped.__cause__ = error
     return wrapped
 

@@ -10,6 +10,7 @@ from typing import Any
 from numpy import ndarray
 
 from ._errors import InvalidArgument
+from ._pjrt.arrays import any_deleted
 from ._programs import Parameter
 
 
@@ -43,11 +44,13 @@ class Donations:
             seen[key] = parameter
         return {key for key, p in seen.items() if p.donated and key in self._readers}
 
-    def are_free(self, values: Sequence[Any], parameters: Sequence[Parameter]) -> bool:
+    def are_free(
+        self, values: Sequence[Any], parameters: Sequence[Parameter], donates: bool
+    ) -> bool:
         """Whether a job may use its values as they are. A donor may have ended since its check."""
-        return not self.check(values, parameters) and not any(
-            type(value) is not ndarray and value.is_deleted() for value in values
-        )
+        if (donates or self.donated) and self.check(values, parameters):
+            return False
+        return not any_deleted(values)
 
     def claim(self, values: Sequence[Any], parameters: Sequence[Parameter]) -> None:
         for key, parameter in _device_arrays(values, parameters):

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any, cast
 
@@ -102,11 +102,7 @@ class GlobalExecutable(Executable):
         device: Device | int | None = None,
         key: str | None = None,
     ) -> Future[Any]:
-        with self._counted(key):
-            call = self._whole_call(self._whole.check(args), priority, timeout, device)
-            values = self._hold(call)
-        self._enter(call, key, values)
-        return call.futures[0]
+        return self._submit_whole(lambda: self._whole.check(args), priority, timeout, device, key)
 
     def execute(
         self,
@@ -188,11 +184,21 @@ class GlobalExecutable(Executable):
     def _submit_item(
         self, item: Any, priority: int, timeout: float | None, device: Any, key: str | None
     ) -> tuple[Future[Any], int]:
+        return self._submit_whole(lambda: self._check_item(item), priority, timeout, device, key), 1
+
+    def _submit_whole(
+        self,
+        check: Callable[[], list[Any]],
+        priority: int,
+        timeout: float | None,
+        device: Any,
+        key: str | None,
+    ) -> Future[Any]:
         with self._counted(key):
-            call = self._whole_call(self._check_item(item), priority, timeout, device)
+            call = self._whole_call(check(), priority, timeout, device)
             values = self._hold(call)
         self._enter(call, key, values)
-        return call.futures[0], 1
+        return call.futures[0]
 
     @contextlib.contextmanager
     def _counted(self, key: str | None, topic: Topic | None = None) -> Iterator[None]:

@@ -52,7 +52,7 @@ class Dispatcher(Inputs, Readings):
                 return None
             donations = self._donations
             is_at_risk = target.donates or donations.has_had_donors
-            if is_at_risk and not donations.are_free(values, target.parameters):
+            if is_at_risk and not donations.are_free(values, target.parameters, target.donates):
                 return None
             return self._scheduler.borrow(target.flow, device, now)
 

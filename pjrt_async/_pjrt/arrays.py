@@ -40,6 +40,11 @@ def is_about_a_deleted_argument(error: BaseException) -> bool:
     return bool(re.match(_DELETED_ARGUMENT, str(error)))
 
 
+def any_deleted(values: Sequence[Any]) -> bool:
+    """Of device arrays and numpy arrays. A donated array counts."""
+    return any(type(value) is not np.ndarray and value.is_deleted() for value in values)
+
+
 def on_one_device(device: Device, memory_kind: str | None = None) -> Sharding:
     sharding: Sharding = sharding_impls.make_single_device_sharding(device, memory_kind=memory_kind)
     return sharding
