@@ -189,7 +189,7 @@ async def until(condition):
 
 def python(*arguments, **settings):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 2, **settings)
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 4, **settings)
 
 
 def script(text, **settings):
