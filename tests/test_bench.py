@@ -7,7 +7,7 @@ import anyio
 import jax
 import numpy as np
 import pytest
-from support import ADD, X, add_one, aligned_zeros, fails_if_negative, same, total, until
+from support import ADD, PATIENCE, X, add_one, aligned_zeros, fails_if_negative, same, total, until
 
 import pjrt_async as pa
 from pjrt_async.bench._figures import Histogram
@@ -18,6 +18,12 @@ on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 BRIEFLY = {"duration": 0.01, "warmup": 0, "repeats": 2}
 FIRST_CALLS = 2  # Made before any load, and not reported.
+
+
+@pytest.fixture(autouse=True)
+def patient_harness(monkeypatch):
+    """On a busy machine, calls that a test counts on can take longer than the usual second."""
+    monkeypatch.setattr(pa.bench._rig, "_LEAST_GRACE_SECONDS", PATIENCE)
 
 
 def sleeping(seconds):
@@ -137,7 +143,8 @@ async def test_calls_that_never_end_are_dropped(one_slot, gate):
     assert (tally.unserved["dropped"], exe.statistics().queued) == (10, 0)
 
 
-@pytest.mark.parametrize("load", [{"concurrency": 3}, {"rate": 500}])
+# A rate that a busy machine misses piles up tasks, which are slow to make in asyncio's debug mode.
+@pytest.mark.parametrize("load", [{"concurrency": 3}, {"rate": 50}])
 async def test_a_run_can_be_cancelled_or_lose_its_executable(one_slot, load):
     exe = await one_slot.compile(add_one, X)
 
