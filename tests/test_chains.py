@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 
 import jax
@@ -184,8 +185,27 @@ def test_a_donated_part_has_one_user(rt, gate):
     other = consume.submit(pair[1])
     gate.open()
     same([f.result(PATIENCE) for f in (earlier, donor, other)], [X + 2, X + 2, X + 3])
+    pair.result(PATIENCE)  # Its waiting jobs get its arrays first, so they may end before it.
     with pytest.raises(pa.InvalidArgument, match="deleted or donated"):
         read.submit(pair[1])
+
+
+def test_a_second_use_fails_its_future_if_the_donor_ended_before_its_input(rt, gate):
+    source, may_end = gated(rt, gate), threading.Event()
+    read, consume = build(rt, add_one, X), build(rt, jax.jit(add_one, donate_argnums=0), X)
+    donor = consume.submit(source)
+
+    def stall():
+        may_end.wait(PATIENCE)
+        return []
+
+    source._add_dependent(stall, stall)
+    gate.open()
+    same(donor.result(PATIENCE), X + 1)
+    late = read.submit(source)
+    may_end.set()
+    with pytest.raises(pa.InvalidArgument, match="deleted or donated"):
+        late.result(PATIENCE)
 
 
 def decode(state, scale):
