@@ -12,7 +12,7 @@ from support import ONES, PATIENCE, Gate, X, add_one, build, on, same, total, un
 
 import pjrt_async as pa
 from pjrt_async import _batch_calls, _batcher, _calls, _starter, _wakeup, _workers
-from pjrt_async._dispatcher import Dispatcher
+from pjrt_async._dispatcher import Dispatcher, engine
 from pjrt_async._future import Future
 
 ROW = X[None]
@@ -381,6 +381,37 @@ def test_a_job_that_is_lost_before_it_reaches_xla_is_not_run(one_slot, gated, ga
     assert isinstance(gated.submit(X).exception(PATIENCE), pa.RuntimeClosed)
     assert has_stopped(one_slot)
     assert not gate.seen
+
+
+def test_a_worker_that_ends_a_lost_job_first_says_that_the_runtime_closed(one_slot, gate, cut_in):
+    exe, prepares = build(one_slot, gate.program, X), Gate()
+    cut_in(_calls.WholeCall, "prepare", before=lambda: prepares._pass(X))
+    future = exe.submit(X)
+    prepares.wait_for_entry()
+    cut_in(engine, "_fail", before=lambda: [prepares.open(), future.exception(PATIENCE)])
+    give_up(one_slot)
+    assert isinstance(future.exception(0), pa.RuntimeClosed)
+
+
+def test_so_does_one_whose_turn_is_given_twice():
+    class GivenTwice:
+        """A launch's `issued`, let go by `give_up` and then, while it is held, by its worker."""
+
+        def __init__(self):
+            self.lock = threading.Lock()
+
+        def __enter__(self):
+            self.lock.acquire()
+            self.lock.release()
+
+        def __exit__(self, *_):
+            self.lock.release()
+
+    call = types.SimpleNamespace(prepare=list, after=[GivenTwice()], lost=True)
+    (issued := threading.Lock()).acquire()
+    call.issued = issued
+    with pytest.raises(pa.RuntimeClosed):
+        engine.issue(call)
 
 
 def test_nothing_is_launched_from_queues_left_half_changed(

@@ -387,7 +387,8 @@ def issue(call: Call) -> None:
             prepared = call.prepare()
         finally:  # Even a failed job waits: the launches after it wait for it alone.
             for gate in call.after:
-                with gate:
+                # After `give_up`, its worker lets it go a second time, perhaps while it is held.
+                with contextlib.suppress(RuntimeError), gate:
                     pass
         if call.lost:
             raise RuntimeClosed("the runtime has given up")
@@ -398,7 +399,10 @@ def issue(call: Call) -> None:
             else:
                 call.launch(prepared)
     finally:
-        call.issued.release()
+        try:  # noqa: SIM105  (It is on every queued launch's path, and this is free.)
+            call.issued.release()
+        except RuntimeError:  # `give_up` came first.
+            pass
 
 
 def _why_late(call: Call) -> str:
