@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import signal
 
@@ -7,12 +8,14 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 
 import jax
 import pytest
-from support import Gate
+from support import SLOW_STEP, Gate
 
 import pjrt_async as pa
 
 # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+logging.getLogger("asyncio").addFilter(lambda record: not SLOW_STEP.match(record.getMessage()))
 
 
 def _loop(name, backend):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pathlib
+import re
 import struct
 import subprocess
 import sys
@@ -26,6 +27,9 @@ needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason="../shared/stablehlo
 
 # Only a failing test waits this long.
 PATIENCE = 60
+
+# What asyncio's debug mode logs for a slow step, which a busy machine causes anywhere.
+SLOW_STEP = re.compile(r"^Executing <.* took [\d.]+ seconds$\n?", re.M)
 
 X = np.arange(4, dtype=np.float32)
 
@@ -189,7 +193,9 @@ async def until(condition):
 
 def python(*arguments, **settings):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 4, **settings)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 4, **settings)
+    done.stderr = SLOW_STEP.sub("", done.stderr)
+    return done
 
 
 def script(text, **settings):

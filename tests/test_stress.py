@@ -1,7 +1,5 @@
 """A short version of `make stress`, in a process of its own: it counts all threads and arrays."""
 
-import re
-
 import pytest
 from support import ROOT, python
 
@@ -19,6 +17,4 @@ def test_mixed_jobs_from_every_loop_and_from_threads(seed, switch_interval):
         f"--switch-interval={switch_interval}",
     ]
     done = python("-W", "error", "-m", "tests.stress", *options, cwd=ROOT)
-    # asyncio's debug mode logs slow steps, which a busy machine causes.
-    errors = re.sub(r"(?m)^Executing <.* took [\d.]+ seconds\n", "", done.stderr)
-    assert (done.returncode, errors) == (0, ""), done.stdout + done.stderr
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
