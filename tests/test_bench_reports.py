@@ -63,6 +63,14 @@ def test_every_setting_that_is_written_can_be_read(report, load):
     assert load(tiny.to_json().encode()).setup.max_wait == 0
 
 
+@pytest.mark.parametrize("repeats", [(2.5e-4, 0.26), (1e-7, 1e5)])
+def test_so_can_repeats_that_differ_widely(report, load, repeats):
+    noisy = with_result(report, p99=Figure(0.18, repeats))
+    assert noisy.results[0].p99.spread > 1e18
+    assert load(noisy.to_json().encode()) == noisy
+    assert "verdict" in str(report.compare(noisy))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -89,7 +89,7 @@ def _parsed(data: bytes) -> Report:
     if len(data) > _MOST_BYTES:
         raise ValueError(f"it has more than {_MOST_BYTES:,} bytes")
     try:
-        content = json.loads(data, parse_int=_number, parse_float=_number, parse_constant=_number)
+        content = json.loads(data, parse_int=float, object_hook=_fields)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"it is not JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
@@ -110,9 +110,17 @@ def _parsed(data: bytes) -> Report:
     return report
 
 
-def _number(text: str) -> int | float:
+def _fields(stored: dict[str, Any]) -> dict[str, Any]:
+    # A spread is derived again. Between two unlike repeats it is far past the limit on numbers.
+    return {name: _in_range(value) for name, value in stored.items() if name != "spread"}
+
+
+def _in_range(value: Any) -> Any:
     """Some writers spell 5 as 5.0. The limits keep every ratio and spread finite."""
-    number = float(text)
-    if not 0 <= number <= _MOST_NUMBER:
-        raise ValueError(f"it holds the number {reprlib.repr(text)}, which is out of range")
-    return int(number) if number.is_integer() or number < _LEAST_NUMBER else number
+    if isinstance(value, list):
+        return [_in_range(item) for item in value]
+    if not isinstance(value, float):
+        return value
+    if not 0 <= value <= _MOST_NUMBER:
+        raise ValueError(f"it holds the number {value:g}, which is out of range")
+    return int(value) if value.is_integer() or value < _LEAST_NUMBER else value
