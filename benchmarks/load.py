@@ -172,7 +172,9 @@ def deadlines(runtime, run_time, rounds, seconds):
     title = f"A 50 ms deadline while a {hold:g} s job holds the device"
     print_header(title, "Deadlines", "Late by, median ms", "At most, ms")
     for name, late in lateness.items():
-        print_row(name, len(late), f"{np.median(late) * 1e3:.2f}", f"{max(late) * 1e3:.2f}")
+        # If the machine was busy while the job was sized, it may be too short to outlast any.
+        cells = (f"{figure(late) * 1e3:.2f}" if late else "" for figure in (np.median, max))
+        print_row(name, len(late), *cells)
 
 
 def priority(runtime, run_time, rounds, seconds):

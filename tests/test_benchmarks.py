@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import PATIENCE, ROOT, python
+from support import PATIENCE, ROOT, python, script
 
 # Each script's arguments, a row that it must print, and the packages that it needs.
 SMALLEST = {
@@ -54,6 +54,17 @@ def test_a_benchmark_runs(name):
     if name == "loadgen":  # It holds the loop for 200 ms, which no slow machine can hide.
         stalled = re.findall(r"^\| (?:[^|]*Gen|[^|]*open loop) \| ([\d.]+)", done.stdout, re.M)
         assert [float(p99) > 100 for p99 in stalled] == [True, True], done.stdout
+
+
+def test_a_table_of_deadlines_in_which_none_passed():
+    code = """
+        import jax, load, pjrt_async as pa
+        load.SHORT_DEADLINE, load.steps_for = 1000, lambda *_: 0
+        with pa.Runtime(jax.devices()[:1]) as runtime:
+            load.deadlines(runtime, 0.01, 1, 0.05)
+    """
+    done = script(code, cwd=ROOT / "benchmarks")
+    assert "| The running job | 0 |  |  |" in done.stdout, done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
