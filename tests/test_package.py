@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PATIENCE, ROOT, python, script
+from support import PATIENCE, ROOT, SLOW_STEP, python, script
 
 import pjrt_async as pa
 
@@ -109,9 +109,9 @@ def test_console_examples_print_what_follows_them(session):
         done = subprocess.run(
             command.split(),
             cwd=ROOT,
-            env={**os.environ, "PATH": path, "PYTHONASYNCIODEBUG": ""},  # It logs slow steps.
+            env={**os.environ, "PATH": path},
             capture_output=True,
             text=True,
             timeout=PATIENCE,
         )
-        assert done.stdout + done.stderr == expected
+        assert done.stdout + SLOW_STEP.sub("", done.stderr) == expected
