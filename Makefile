@@ -3,7 +3,7 @@ VENV ?= .venv
 SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: run serve test stress lint bench
+.PHONY: run serve test test-slow test-all stress lint bench
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
@@ -12,7 +12,13 @@ serve: $(VENV)/.installed-examples
 	$(BIN)/uvicorn examples.service.app:app
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not slow"
+
+# Child processes, real servers, models, TensorFlow and the benchmarks' peers.
+test-slow: $(VENV)/.installed-test-all
+	$(BIN)/python -m pytest -m slow
+
+test-all: test test-slow
 
 # A million mixed jobs, and then fewer with a thread switch at almost every chance.
 stress: $(VENV)/.installed-test

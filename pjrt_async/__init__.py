@@ -3,8 +3,11 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from ._api.executable import Executable
+from ._api.runtime import Runtime
 from ._assignment import PARTITION_AXIS, REPLICA_AXIS, DeviceAssignment
 from ._batching import Batching
+from ._devices.weights import Weights
 from ._errors import (
     CompileError,
     DeadlineExceeded,
@@ -18,14 +21,11 @@ from ._errors import (
     QueueFull,
     RuntimeClosed,
 )
-from ._executable import Executable
-from ._future import Future
+from ._futures import Future
 from ._options import BuildOptions
 from ._programs.constants import compute_constant, is_constant
 from ._programs.files import maybe_saved_model_directory
-from ._runtime import Runtime
-from ._stats import DeviceStatistics, ExecutableStatistics, RuntimeStatistics
-from ._weights import Weights
+from ._telemetry.stats import DeviceStatistics, ExecutableStatistics, RuntimeStatistics
 
 __all__ = [
     "PARTITION_AXIS",

@@ -119,7 +119,8 @@ class Fleet:
 
     def assigned(self, assignment: DeviceAssignment) -> tuple[Device, ...]:
         """The assignment's devices, replica by replica."""
-        return tuple(self.find("device_assignment", entry, True) for entry in assignment._entries)
+        entries = assignment._entries  # noqa: SLF001  (Of this module.)
+        return tuple(self.find("device_assignment", entry, True) for entry in entries)
 
     def first(self, num_replicas: int, num_partitions: int) -> tuple[Device, ...]:
         """The devices of the default assignment: this process's, if it has enough."""

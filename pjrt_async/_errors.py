@@ -72,6 +72,8 @@ def checked_int(
 
 
 def checked_seconds(name: str, value: Any) -> float:
+    if type(value) in (float, int) and 0 <= value <= _FOREVER:
+        return float(value)
     is_number = isinstance(value, float | int | numbers.Real) and not isinstance(value, bool)
     if not is_number or value != value:
         raise unexpected(name, "a number of seconds or None", value)

@@ -2,6 +2,7 @@ import importlib.util
 import logging
 import os
 import signal
+import subprocess
 
 # Before JAX starts its backend. Child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -34,6 +35,17 @@ def _loop(name, backend):
 )
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_child_unless_slow(request, monkeypatch):
+    """Keeps `make test` quick."""
+
+    def refuse(*_, **__):
+        pytest.fail("a test that starts a process needs the mark `slow`")
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(subprocess.Popen, "_execute_child", refuse)
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from typing import Any
 import anyio
 import click
 
+from .._api.executable import version_of
+from .._api.runtime import Runtime
 from .._errors import ExecutionError, InvalidArgument, checked_int
-from .._runtime import Runtime
 from ..bench import Report, measure
 from ..bench._compare import MOST_THRESHOLD
 from ..bench._plan import checked_number, checked_plan
@@ -87,7 +88,7 @@ def bench(
         async with Runtime(subject.devices(), max_in_flight=max_in_flight) as runtime:
             executable = await subject.load(runtime, max_queued=max_queued)
             leaves = subject.arguments(executable).arrays
-            args = executable._live().largest.call_tree.unflatten(leaves)
+            args = version_of(executable).family.largest.call_tree.unflatten(leaves)
             # Only on one device is a plain jit of the function the same program.
             function = subject.function() if len(executable.addressable_devices) < 2 else None
             peer = baseline and (function or True)

@@ -9,9 +9,9 @@ from typing import Any
 import anyio
 import click
 
-from .._executable import Executable
+from .._api.executable import Executable, version_of
+from .._api.runtime import Runtime
 from .._programs.program import describe
-from .._runtime import Runtime
 from ..bench._units import printable
 from .subject import Subject, takes_subject
 
@@ -54,7 +54,7 @@ def inspect(subject: Subject, as_json: bool) -> None:
 
 
 def _facts(executable: Executable) -> dict[str, Any]:
-    family = executable._live()
+    family = version_of(executable).family
     program, batching = family.largest, family.batching
     memory, cost = executable.memory_analysis(), executable.cost_analysis()
     replica_axes = int(program.num_replicas > 1)

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from .. import _npz
+from .._api.executable import version_of
+from .._api.runtime import Runtime
 from .._programs.program import describe
 from .._programs.staged import stored
-from .._runtime import Runtime
 from .subject import Subject, takes_subject
 
 
@@ -31,14 +32,14 @@ def run(subject: Subject, output: str | None) -> None:
 async def _run(subject: Subject, output: str | None) -> None:
     async with Runtime(subject.devices()) as runtime:
         executable = await subject.load(runtime)
-        program, inputs = executable._live().largest, subject.arguments(executable)
+        program, inputs = version_of(executable).family.largest, subject.arguments(executable)
         leaves = jax.tree.leaves(await executable.run(*program.call_tree.unflatten(inputs.arrays)))
     results = [
         np.asarray(stored(leaf), tensor.dtype)
         for leaf, tensor in zip(leaves, program.results, strict=True)
     ]
     if output is not None:
-        replicas = 1 if executable._live().batching else executable.num_replicas
+        replicas = 1 if version_of(executable).family.batching else executable.num_replicas
         _npz.write(pathlib.Path(output), results, replicas, inputs.by_replica)
     if program.num_weights:
         print(f"weights: {'seeded' if subject.weights is None else f'from {subject.weights!r}'}")

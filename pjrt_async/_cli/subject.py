@@ -12,15 +12,15 @@ import click
 import jax
 
 from .. import _npz
+from .._api.executable import Executable, version_of
+from .._api.runtime import Runtime
 from .._assignment import Device
 from .._batching import Batching
 from .._errors import CompileError, InvalidArgument, checked_int
-from .._executable import Executable
 from .._options import BuildOptions
 from .._programs.container import Reader, looks_saved
 from .._programs.files import Location
 from .._programs.sources import is_function
-from .._runtime import Runtime
 from . import references
 from .values import ARRAY_TYPE, BUCKETS, INTEGER, INTEGERS, SECONDS
 from .weights import weights_for
@@ -132,7 +132,7 @@ class Subject:
 
     def arguments(self, executable: Executable) -> _npz.Inputs:
         """The leaves of one call."""
-        family = executable._live()
+        family = version_of(executable).family
         types, batched = _npz.call_types(family), family.batching is not None
         if self.inputs is not None:
             replicas = 1 if batched else executable.num_replicas

@@ -2,6 +2,6 @@
 
 from .agreement import Topic
 from .hosts import Hosts
-from .pacts import Launch, Step
+from .pacts import SharedJob, Step
 
-__all__ = ["Hosts", "Launch", "Step", "Topic"]
+__all__ = ["Hosts", "SharedJob", "Step", "Topic"]

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, Protocol, cast
 
-from .._dispatcher import Dispatcher
-from .._dispatcher.engine import run_all
+from .._core import Dispatcher
 from .._errors import Error, InvalidArgument, ProcessLost, RuntimeClosed
-from .._future import Callbacks
+from .._futures import Callbacks, run_all
 from .._pjrt import coordination
 from .agreement import Agreement, Note, Pact, Round, Topic
 from .link import Link
@@ -48,7 +47,7 @@ class Hosts:
 
     def __init__(self, me: int, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
-        self.launches: dict[object, Any] = {}  # The `Launch` of each pending call.
+        self.shared: dict[object, Any] = {}  # The `SharedJob` of each pending job.
         self._me = me
         self._lock = threading.Lock()
         self._agreement = Agreement(me)
@@ -60,7 +59,7 @@ class Hosts:
 
     def connect(self, members: tuple[int, ...]) -> None:
         with _active_lock:
-            if any(d is not self.dispatcher and not d.workers.stopped.done() for d in _active):
+            if any(d is not self.dispatcher and not d.workers.stopped.done for d in _active):
                 raise InvalidArgument(
                     "options: expected devices of this process, because another open runtime here "
                     "has executables across processes, and two cannot keep one launch order"

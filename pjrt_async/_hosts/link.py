@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import jax
 
-from .._workers import Workers
+from .._core.workers import Workers
 from .agreement import Note
 
 TICK_SECONDS = 1.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ Shape: TypeAlias = tuple[int, ...]
 WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 DeviceArray: Any = _jax.ArrayImpl
+KeyArray: Any = prng.PRNGKeyArray
+sharding_of: Callable[[Array], Sharding] = operator.attrgetter("_sharding")  # Skips a property.
 block_until_ready: Callable[[Sequence[Array]], None] = _jax.batched_block_until_ready
 
 # XLA:CPU uses a host buffer as it is if it has this alignment, and otherwise copies it again.
@@ -42,7 +45,10 @@ def is_about_a_deleted_argument(error: BaseException) -> bool:
 
 def any_deleted(values: Sequence[Any]) -> bool:
     """Of device arrays and numpy arrays. A donated array counts."""
-    return any(type(value) is not np.ndarray and value.is_deleted() for value in values)
+    for value in values:  # noqa: SIM110  (A generator takes twice as long.)
+        if type(value) is not np.ndarray and value.is_deleted():
+            return True
+    return False
 
 
 def on_one_device(device: Device, memory_kind: str | None = None) -> Sharding:
@@ -61,6 +67,11 @@ def lie_alike(one: Sharding, other: Sharding, rank: int) -> bool:
 
 def make_aval(shape: Shape, dtype: Any, sharding: Sharding, weak_type: bool = False) -> Aval:
     return core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
+
+
+def usual_aval(shape: Shape, dtype: Any) -> Aval:
+    """JAX interns these, so most arrays of this type have this very object as their `aval`."""
+    return core.ShapedArray(shape, dtype)
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
@@ -122,6 +133,11 @@ def stored_as(shape: Shape, dtype: Any) -> tuple[Shape, np.dtype[Any]]:
 
 def key_words(keys: Array) -> Array:
     return keys._base_array
+
+
+def are_keys_of(dtype: Any, keys: Array) -> bool:
+    """Quicker than comparing `keys.dtype`, which is made anew each time."""
+    return getattr(dtype, "_impl", None) is keys._impl
 
 
 def keys_from_words(dtype: Any, words: Array) -> Array:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax._src import tree_util
 from jax._src.interpreters import pxla
@@ -14,12 +14,16 @@ from .arrays import Array, Aval
 from .executables import Loaded
 
 
+class Inputs(NamedTuple):
+    constants: list[Array]  # XLA takes them ahead of the values.
+    used: list[bool]  # For each value, whether XLA takes it.
+    shardings: list[Sharding]  # Of those that it takes.
+
+
 def accelerated(
-    launch: Callable[[Sequence[Any]], list[Array] | None],
+    launch: Callable[..., list[Array] | None],
     loaded: Loaded,
-    constants: list[Array],
-    used: list[bool],
-    in_shardings: list[Sharding],
+    inputs: Inputs,
     results: list[tuple[Aval, Sharding]],
     committed: bool,
 ) -> Callable[..., list[Array] | None]:
@@ -28,6 +32,7 @@ def accelerated(
     Once `launch` has accepted some values, others of the same types, shardings and layouts skip it.
     The program must have default layouts and no 64-bit parameter, which jaxlib would narrow.
     """
+    constants, used, in_shardings = inputs
     shortcut = pxla.MeshExecutableFastpathData(
         loaded.native,
         tree_util.dispatch_registry.flatten([0] * len(results))[1],
@@ -41,7 +46,7 @@ def accelerated(
     )
 
     def first_time(*values: Any) -> tuple[list[Array] | None, Any, bool]:
-        outputs = launch(values)
+        outputs = launch(*values)
         return outputs, None if outputs is None else shortcut, False
 
     function: Callable[..., list[Array] | None] = _jax.pjit(

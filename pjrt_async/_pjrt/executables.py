@@ -20,6 +20,8 @@ HloSharding: TypeAlias = Any
 
 # Device ids from here up belong to other processes as far as XLA:CPU is concerned.
 _FOREIGN_DEVICE_ID = 1 << 24
+_QUOTED = r'"(?:[^"\\\n]|\\.)*+"'
+_TRIP_COUNT = r'"known_trip_count":\{"n":"(\d+)"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,20 @@ class Loaded:
     @property
     def is_global(self) -> bool:
         return len(self.local) < len(self.devices)
+
+    def execute(self, arguments: list[Any], handlers: list[Any]) -> list[Any]:
+        """Launch, and give each output as its handler makes it. Nothing but sizes is checked."""
+        outputs: list[Any] = self.native.execute_sharded(arguments).consume_with_handlers(handlers)
+        return outputs
+
+    def execute_by_device(self, arguments: list[Any], skip: int = 0) -> list[list[Any]]:
+        """Launch, and give each device's outputs, but for the first `skip`."""
+        outputs = self.native.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        return [list(row) for row in zip(*outputs[skip:], strict=True)]
+
+    def execute_for_effects(self, arguments: list[Any]) -> None:
+        """Launch a program that has no output to wait for, and block until it has ended."""
+        self.native.execute_sharded(arguments, with_tokens=True).consume_token().block_until_ready()
 
     def serialize(self) -> bytes:
         origin = self.origin or self.native
@@ -103,10 +119,21 @@ class Loaded:
     def summary(self) -> tuple[frozenset[str], frozenset[int]]:
         """The kinds of operation left after optimisation, and the parameters that it overwrites."""
         text = "\n".join(module.to_string() for module in self.native.hlo_modules())
-        unquoted = re.sub(r'"(?:[^"\\\n]|\\.)*+"', "", text)
+        unquoted = re.sub(_QUOTED, "", text)
         opcodes = re.findall(r"[\]})] ([a-z][a-z0-9-]*)\(", unquoted)
         aliased = re.findall(r": \((\d+), \{\}, \w+-alias\)", unquoted.partition("\n")[0])
         return frozenset(opcodes), frozenset(map(int, aliased))
+
+    def control_flow(self) -> tuple[list[int | None], frozenset[str]]:
+        """Each loop's trip count, or None where XLA knows none, and the custom calls' targets."""
+        text = "\n".join(module.to_string() for module in self.native.hlo_modules())
+        trips = [
+            int(known[1]) if (known := re.search(_TRIP_COUNT, line)) else None
+            for line in text.splitlines()
+            if " while(" in line and re.search(r"[\]})] while\(", re.sub(_QUOTED, "", line))
+        ]
+        targets = re.findall(f", custom_call_target=({_QUOTED})", text)
+        return trips, frozenset(target[1:-1] for target in targets)
 
     def canonical_text(self) -> str:
         """The optimised program with all its constants, and no names or locations."""

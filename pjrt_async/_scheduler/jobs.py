@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from math import inf
 
-from .._meters import Meter
-from .._stats import Counters
+from .._telemetry.meters import Meter
+from .._telemetry.stats import Counters
 from .heap import Entry, Heap
 from .run_times import RunTimes
 

@@ -6,8 +6,9 @@ Report events (`hold` and `enqueue`, `finish`, `cancel`), then call `advance` to
 from __future__ import annotations
 
 from math import inf
+from operator import sub
 
-from .._meters import MOST_SAMPLES
+from .._telemetry.meters import MOST_SAMPLES
 from .batches import Batch, Group, Rows
 from .heap import Heap
 from .jobs import ENDED, HELD, OVERDUE, QUEUED, RUNNING, Flow, Job
@@ -193,59 +194,42 @@ class Scheduler(Slots):
             time = min(time, group.timer[0])
         return time
 
-    def borrow(self, flow: Flow, device: int | None, now: float) -> int | None:
-        """Launch on `device`, or any, if it is idle, with no `Job` made: the fast path.
+    def seat(self, job: Job) -> None:
+        """Give a job that its caller has launched the slots of its devices, which were idle.
 
-        After `advance`, no waiting job can use an idle device with an empty queue, so this
-        overtakes nobody. End the launch with `give_back`, or turn it into a job with `adopt`.
+        After `advance`, no waiting job can use an idle device, so it has overtaken nobody.
         """
-        idle = self._open[0]
-        bit = idle & -idle if device is None else idle & (1 << device)
-        if not bit or flow.queued >= flow.max_queued:
-            return None
-        device = bit.bit_length() - 1
-        self._open[0] = idle ^ bit
-        self._open[1] |= bit
-        self.load[device] = 1
-        self._busy_since[device] = now
-        self.room[device] -= flow.launch_bytes
-        self.launches[device] += 1
-        flow.submitted += 1
-        flow.running += 1
-        flow.launches += 1
-        return device
-
-    def give_back(
-        self, flow: Flow, device: int, succeeded: bool, arrived: float, launched: float, now: float
-    ) -> None:
-        meter = flow.meter
-        meter.queue.samples.append(launched - arrived)
-        meter.execute.samples.append(now - launched)
-        (samples := meter.job.samples).append(now - arrived)
-        if len(samples) > MOST_SAMPLES:
-            meter.fold()
-        flow.running -= 1
-        if not succeeded:
-            flow.failed += 1
-        else:
-            flow.succeeded += 1
-            meter.flops += flow.flops
-            if now - launched < flow.times.least:
-                flow.times.add(now - launched, now)
-        if self.waiting or self.load[device] > 1:
-            self._free(flow, device, now)
-        else:  # The same, in a third of the time.
-            self.room[device] += flow.launch_bytes
-            self._open[1] &= ~(1 << device)
-            self._open[0] |= 1 << device
-            self.load[device] = 0
-            self._busy[device] += now - self._busy_since[device]
-
-    def adopt(self, job: Job, launched: float) -> None:
-        job.state, job.launched = RUNNING, launched
-        job.flow.meter.queue.samples.append(launched - job.arrived)
-        if job.deadline < inf and not job.outlives_deadline:
+        job.flow.submitted += 1
+        job.flow.queued += 1
+        job.flow.launches += 1
+        for device in job.devices:
+            self._take(job.flow, device, job.launched)
+            self._refresh(device)
+        if job.deadline < inf:
             self._set_alarm(job, job.deadline)
+        self._start(job, job.launched)
+
+    def count(self, flow: Flow, devices: tuple[int, ...], times: list[float]) -> None:
+        """Count jobs that succeeded on idle devices with no event between their start and end.
+
+        `times` has, for each in turn, when it arrived, was launched and ended.
+        """
+        arrived, launched, ended = times[::3], times[1::3], times[2::3]
+        ran, meter = list(map(sub, ended, launched)), flow.meter
+        flow.submitted += len(ran)
+        flow.succeeded += len(ran)
+        flow.launches += len(ran)
+        for device in devices:
+            self.launches[device] += len(ran)
+            self._busy[device] += sum(ran)
+        if flow.times.least and min(ran) < flow.times.least:
+            flow.times.add(min(ran), ended[-1])
+        meter.flops += flow.flops * len(devices) * len(ran)
+        meter.queue.samples += map(sub, launched, arrived)
+        meter.execute.samples += ran
+        meter.job.samples += map(sub, ended, arrived)
+        if len(meter.job.samples) >= MOST_SAMPLES:
+            meter.fold()
 
     def _start(self, job: Job, now: float) -> None:
         job.flow.queued -= 1

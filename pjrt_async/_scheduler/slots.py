@@ -35,7 +35,7 @@ class Slots:
         # A device with a free slot offers it to the ticket that heads its queue...
         self._offered: dict[int, Entry] = {}
         # ...and, if its queue is empty, has its bit set in the mask for its load.
-        self._open = [(1 << num_devices) - 1] + [0] * max_in_flight
+        self.open_at = [(1 << num_devices) - 1] + [0] * max_in_flight
         # Tickets that have had an offer from all their devices. Some may have lost one.
         self._ready: list[Entry] = []
         # A lane's service is never behind its devices' clocks, so that idling earns no credit.
@@ -112,15 +112,19 @@ class Slots:
         for device in devices:
             if start > clocks[device]:
                 clocks[device] = start
-            if not self.load[device]:
-                self._busy_since[device] = now
-            self.launches[device] += 1
-            self.room[device] -= flow.launch_bytes
-            self._open[self.load[device]] &= ~(1 << device)
-            self.load[device] += 1
+            self._take(flow, device, now)
         self._renew(lane)
         if not lane.devices:
             self._refresh(devices[0])
+
+    def _take(self, flow: Flow, device: int, now: float) -> None:
+        load = self.load[device]
+        if not load:
+            self._busy_since[device] = now
+        self.launches[device] += 1
+        self.room[device] -= flow.launch_bytes
+        self.open_at[load] &= ~(1 << device)
+        self.load[device] = load + 1
 
     def _vacate(self, job: Job, now: float) -> None:
         flow, lane, began = job.flow, job.lane, job.launched
@@ -143,7 +147,7 @@ class Slots:
 
     def _free(self, flow: Flow, device: int, now: float) -> None:
         self.room[device] += flow.launch_bytes
-        self._open[self.load[device]] &= ~(1 << device)
+        self.open_at[self.load[device]] &= ~(1 << device)
         self.load[device] -= 1
         if not self.load[device]:
             self._busy[device] += now - self._busy_since[device]
@@ -181,7 +185,7 @@ class Slots:
             ]
         else:
             candidates = [d for d, other in self._offered.items() if ticket < other]
-            for mask in self._open[:-1]:
+            for mask in self.open_at[:-1]:
                 if mask:
                     lowest = (mask & -mask).bit_length() - 1
                     best = near if near is not None and mask >> near & 1 else lowest
@@ -192,12 +196,12 @@ class Slots:
         return min(candidates, key=lambda d: (load[d], d != near)) if candidates else None
 
     def _refresh(self, device: int) -> None:
-        """Bring `_offered`, `_open` and `_ready` up to date with one device."""
+        """Bring `_offered`, `open_at` and `_ready` up to date with one device."""
         load, lane, ticket = self.load[device], self._queues[device].head(), None
         if lane is None:
-            self._open[load] |= 1 << device
+            self.open_at[load] |= 1 << device
         else:
-            self._open[load] &= ~(1 << device)
+            self.open_at[load] &= ~(1 << device)
             if load < self._max_in_flight and lane.flow.launch_bytes <= self.room[device]:
                 ticket = lane.ticket
         previous = self._offered.get(device)

@@ -15,14 +15,13 @@ import anyio
 import jax
 import numpy as np
 
+from .._api.executable import Executable, version_of
 from .._errors import InvalidArgument, unexpected
-from .._executable import Executable
-from .._future import Future
-from .._launchers import GangLauncher, Launcher
+from .._futures import Future
+from .._loops import required_loop
 from .._pjrt import tracing
-from .._programs import Family, Program
+from .._programs import Family, Key
 from .._programs.staged import stored
-from .._wakeup import required_loop
 from ._results import BLOCKING, OURS, TO_THREAD
 
 # A blocking caller gives the loop a turn this often, which costs it about 1%.
@@ -40,8 +39,8 @@ def reusable(executable: Executable, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments, checked, with the donated ones on the host: each call then takes a copy."""
     if any(isinstance(leaf, Future) for leaf in jax.tree.leaves(args)):
         raise InvalidArgument("args: expected arrays, got a Future; await it first")
-    executable._whole.check(args)
-    program = executable._live().largest
+    version_of(executable).whole.check(args)
+    program = version_of(executable).family.largest
     leaves = [
         np.array(stored(leaf)) if parameter.donated and isinstance(leaf, jax.Array) else leaf
         for leaf, parameter in zip(
@@ -110,8 +109,8 @@ def _under_jit(
     function: Any, executable: Executable, args: tuple[Any, ...]
 ) -> Callable[[], object]:
     jitted = function if tracing.is_jitted(function) else jax.jit(function)
-    weights, program = executable._target.weights, executable._live().largest
-    first = [] if weights is None else [jax.device_put(weights._example(), may_alias=False)]
+    weights, program = version_of(executable).weights, version_of(executable).family.largest
+    first = [] if weights is None else [jax.device_put(weights.example(), may_alias=False)]
     donates = any(parameter.donated for parameter in program.parameters)
 
     def block() -> None:
@@ -134,22 +133,20 @@ def _under_jit(
 
 def _launching_directly(executable: Executable, args: tuple[Any, ...]) -> Callable[[], object]:
     """What jit does once it has compiled, for programs that are not Python functions."""
-    program, values = _fitted(executable._live(), executable._whole.check(args))
-    is_gang = len(program.loaded.devices) > 1
-    launcher = GangLauncher(program) if is_gang else Launcher(program, program.loaded)
-    if executable._target.weights is not None:
-        executable._target.weights._attach([launcher])
-    weights = executable._target.weights_on(launcher)
-    donates = any(parameter.donated for parameter in program.parameters)
-    is_plain = not (is_gang or donates or program.num_tokens) and bool(program.results)
-    quick = launcher.quick[False] if is_plain else None
+    version = version_of(executable)
+    key, values = _fitted(version.family, version.whole.check(args))
+    variant = version.variants[key]
+    launcher = next(iter(variant.launchers.values()))
+    weights = variant.weights_on(launcher)
+    donates = any(parameter.donated for parameter in variant.program.parameters)
+    quick = launcher.quick[False]
 
     def block() -> None:
-        outputs = quick(*weights, *values) if quick else None
+        # XLA:CPU may take over a donated numpy array's own memory.
+        own = list(map(_copied, values)) if donates else values
+        outputs = quick(*weights, *own)
         if outputs is None:
-            # XLA:CPU may take over a donated numpy array's own memory.
-            own = list(map(_copied, values)) if donates else values
-            outputs = launcher.launch(launcher.place(weights, own), False)
+            outputs = launcher.run(weights, own, False)
         for output in outputs:
             output.block_until_ready()
 
@@ -160,16 +157,16 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _fitted(family: Family, values: list[Any]) -> tuple[Program, list[Any]]:
-    """The program that one call would run alone, and the values padded to its shapes."""
+def _fitted(family: Family, values: list[Any]) -> tuple[Key, list[Any]]:
+    """The key of the program that one call would run alone, and the values padded to its shapes."""
     if family.batching is None:
-        return family.largest, values
-    for program in family.programs.values():
+        return next(iter(family.programs)), values
+    for key, program in family.programs.items():
         shapes = [parameter.tensor.shape for parameter in program.call_parameters]
         joined = [(s[0] * s[1], *s[2:]) if program.num_replicas > 1 else s for s in shapes]
         gaps = [np.subtract(shape, v.shape) for shape, v in zip(joined, values, strict=True)]
         if all(gap.min() >= 0 for gap in gaps):
-            return program, [
+            return key, [
                 np.pad(np.asarray(value), [(0, n) for n in gap]).reshape(shape)
                 for value, gap, shape in zip(values, gaps, shapes, strict=True)
             ]

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .. import _npz
+from .._api.executable import Executable, version_of
 from .._errors import checked_int, unexpected
-from .._executable import Executable
 from . import _contenders
 from ._plan import Plan, checked_plan
 from ._report import Report
@@ -68,7 +68,7 @@ async def measure(
         timeout=timeout,
     )
     seed = checked_int("seed", seed, least=0)
-    family = executable._live()
+    family = version_of(executable).family
     if not args:
         args = family.largest.call_tree.unflatten(_npz.seeded(_npz.call_types(family)).arrays)
     args = _contenders.reusable(executable, args)
@@ -76,7 +76,7 @@ async def measure(
         _contenders.ours(executable, args, plan.timeout),
         *await _contenders.baselines(executable, args, baseline),
     ]
-    values = executable._whole.check(args)
+    values = version_of(executable).whole.check(args)
     setup = setup_of(executable, values, plan)
     rig = Rig(executable, plan, _call_bytes(executable, values), seed)
     del values
@@ -147,8 +147,8 @@ def _search_repeats(plan: Plan) -> int:
 
 
 def _call_bytes(executable: Executable, values: list[Any]) -> int:
-    results = executable._live().largest.results
+    results = version_of(executable).family.largest.results
     result_bytes = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in results)
-    if (batching := executable._live().batching) is not None:
+    if (batching := version_of(executable).family.batching) is not None:
         result_bytes = result_bytes * len(values[0]) // batching.sizes[-1]
     return int(sum(value.nbytes for value in values)) + result_bytes

@@ -16,7 +16,7 @@ from time import perf_counter
 import anyio
 import numpy as np
 
-from .._wakeup import Place, required_loop
+from .._loops import Place, required_loop
 from ._tally import Tally
 
 # While no call is pending, the watcher sleeps until this long before an arrival, then polls...

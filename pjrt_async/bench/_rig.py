@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 import psutil
 
-from .._executable import Executable
+from .._api.executable import Executable
 from ._closed_loop import closed_loop
 from ._contenders import Contender
 from ._open_loop import OpenLoop, arrivals

@@ -13,15 +13,15 @@ from typing import Any
 
 import jax
 
-from .._executable import Executable
+from .._api.executable import Executable, devices_of, version_of
+from .._loops import required_loop
 from .._programs.program import describe
-from .._wakeup import required_loop
 from ._plan import Plan
 from ._results import Setup
 
 
 def setup_of(executable: Executable, values: list[Any], plan: Plan) -> Setup:
-    batching, devices = executable._live().batching, executable._devices
+    batching, devices = version_of(executable).family.batching, devices_of(executable)
     return Setup(
         program=executable.name,
         fingerprint=executable.fingerprint,

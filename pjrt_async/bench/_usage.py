@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 
-from .._executable import Executable
+from .._api.executable import Executable, accounts_of, devices_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Usage:
 
 
 def usage_of(executable: Executable) -> Usage:
-    reading = executable._dispatcher.read().executables[executable.name]
+    reading = accounts_of(executable).read().executables[executable.name]
     return Usage(
         jobs=sum(reading.queue_seconds.counts),
         queue_seconds=reading.queue_seconds.total,
@@ -38,5 +38,5 @@ def usage_of(executable: Executable) -> Usage:
 
 def peak_device_bytes(executable: Executable) -> int | None:
     """Of the fullest device, since the process began. XLA:CPU keeps no such count."""
-    counts = [device.memory_stats() or {} for device in executable._devices]
+    counts = [device.memory_stats() or {} for device in devices_of(executable)]
     return max((c["peak_bytes_in_use"] for c in counts if "peak_bytes_in_use" in c), default=None)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import prometheus_client
 from prometheus_client.samples import Sample
 
-from .._runtime import Runtime
+from .._api.runtime import Runtime
 from ._courtesy import courteously
 from ._ledger import Ledger
 from ._metrics import METRICS, Labels, Metric, Value
@@ -67,7 +67,7 @@ class Collector:
 
 def collectors_in(registry: prometheus_client.CollectorRegistry) -> list[object]:
     """The registry has no public list, and one of our own would miss `unregister`."""
-    return list(registry._collector_to_names)
+    return list(registry._collector_to_names)  # noqa: SLF001
 
 
 def _family(metric: Metric) -> prometheus_client.Metric:

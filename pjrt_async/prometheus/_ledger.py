@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import jax
 
-from .._dispatcher import Dispatcher
-from .._meters import Reading
-from .._runtime import Runtime
+from .._api.runtime import Runtime, accounts_of
+from .._core import Accounts
+from .._telemetry.meters import Reading
 from ._courtesy import courteously
 from ._metrics import DEVICE_BUSY, DEVICE_LOAD, Labels, Series, Value, of_executable
 
@@ -43,11 +43,11 @@ class Ledger:
         self._leave_parent()
         with self._lock:
             # Here too, or a process that nobody scrapes would keep every runtime that it has had.
-            for dispatcher in [d for d in self._open if d.workers.stopped.done()]:
-                self._retire(dispatcher, dispatcher.read())
-            if runtime._dispatcher not in self._known:
-                self._known.add(runtime._dispatcher)
-                self._open[runtime._dispatcher] = _Source(runtime)
+            for accounts in [a for a in self._open if a.dispatcher.workers.stopped.done]:
+                self._retire(accounts, accounts.read())
+            if accounts_of(runtime) not in self._known:
+                self._known.add(accounts_of(runtime))
+                self._open[accounts_of(runtime)] = _Source(runtime)
 
     def has_open_runtime(self) -> bool:
         return bool(self._open)
@@ -56,11 +56,12 @@ class Ledger:
         self._leave_parent()
         with self._lock:
             values: dict[Series, Value] = {}
-            for dispatcher, source in list(self._open.items()):
-                stopped = dispatcher.workers.stopped.done()  # One that has crashed is never final.
-                reading = dispatcher.read()
+            for accounts, source in list(self._open.items()):
+                # One that has crashed is never final.
+                stopped = accounts.dispatcher.workers.stopped.done
+                reading = accounts.read()
                 if stopped or reading.final:
-                    self._retire(dispatcher, reading)
+                    self._retire(accounts, reading)
                 else:
                     for series, value in source.series(reading):
                         _add(values, series, value)
@@ -75,8 +76,8 @@ class Ledger:
 
     def _start(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[Dispatcher, _Source] = {}
-        self._known: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        self._open: dict[Accounts, _Source] = {}
+        self._known: weakref.WeakSet[Accounts] = weakref.WeakSet()
         self._closed: dict[Series, Value] = {}
         self._last = {}
         self._pid = os.getpid()
@@ -86,8 +87,8 @@ class Ledger:
         if self._pid != os.getpid():
             self._start()
 
-    def _retire(self, dispatcher: Dispatcher, reading: Reading) -> None:
-        for series, value in self._open.pop(dispatcher).series(reading):
+    def _retire(self, accounts: Accounts, reading: Reading) -> None:
+        for series, value in self._open.pop(accounts).series(reading):
             if series[0].kind != "gauge":
                 _add(self._closed, series, value)
 

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from prometheus_client.utils import floatToGoString
 
-from .._meters import ROWS, SECONDS, Distribution, ExecutableReading
+from .._telemetry.meters import ROWS, SECONDS, Distribution, ExecutableReading
 
 Labels: TypeAlias = tuple[tuple[str, str], ...]
 # One number, or for a histogram the count in each bucket alone and then the sum.

@@ -17,8 +17,8 @@ import prometheus_client
 from prometheus_client import values
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from .._future import Callbacks
-from .._runtime import Runtime
+from .._api.runtime import Runtime, accounts_of
+from .._futures import Callbacks
 from ._collector import collectors_in
 from ._courtesy import courteously
 from ._ledger import Ledger
@@ -35,7 +35,8 @@ class _Publisher:
     def __init__(self, folder: str) -> None:
         # prometheus-client chose its mode at import, which may have been before the folder was set.
         chosen: Any = values.ValueClass
-        self._new_cell = chosen if chosen._multiprocess else values.MultiProcessValue()  # type: ignore[no-untyped-call]
+        is_shared = chosen._multiprocess  # noqa: SLF001
+        self._new_cell = chosen if is_shared else values.MultiProcessValue()  # type: ignore[no-untyped-call]
         self._siblings = Siblings(folder)
         self._ledger = Ledger()
         self._lock = threading.Lock()
@@ -52,7 +53,7 @@ class _Publisher:
                 thread.start()
                 self._thread = thread
         # Before closing returns: uvicorn then ends its worker by a signal, which skips `atexit`.
-        runtime._dispatcher.workers.stopped._add_dependent(self, self.flush)
+        accounts_of(runtime).dispatcher.workers.stopped.add_dependent(self.flush)
         self.flush()
 
     def flush(self) -> Callbacks:

@@ -7,8 +7,8 @@ import threading
 
 from prometheus_client import REGISTRY, CollectorRegistry
 
+from .._api.runtime import Runtime, accounts_of
 from .._errors import InvalidArgument, unexpected
-from .._runtime import Runtime
 from ._collector import Collector, collectors_in
 from ._multiprocess import SharedCollector
 
@@ -26,7 +26,7 @@ def register(runtime: Runtime, registry: CollectorRegistry = REGISTRY) -> None:
         raise unexpected("runtime", "a Runtime", runtime)
     if not isinstance(registry, CollectorRegistry):
         raise unexpected("registry", "a prometheus_client.CollectorRegistry", registry)
-    runtime._dispatcher.require_open()
+    accounts_of(runtime).dispatcher.require_open()
     folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", os.environ.get("prometheus_multiproc_dir"))  # noqa: SIM112
     if folder is not None and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise unexpected("PROMETHEUS_MULTIPROC_DIR", "a folder that can be written to", folder)

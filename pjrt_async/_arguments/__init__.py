@@ -1,0 +1,1 @@
+"""Checks, converts and copies what callers pass."""

@@ -1,0 +1,20 @@
+"""Takes jobs from their callers, through the scheduler, to the devices and back."""
+
+from .accounts import Accounts
+from .dispatcher import Dispatcher
+from .inline import Route
+from .job import Job, Terms
+from .launch import Launch, as_error
+from .variant import Queue, Variant
+
+__all__ = [
+    "Accounts",
+    "Dispatcher",
+    "Job",
+    "Launch",
+    "Queue",
+    "Route",
+    "Terms",
+    "Variant",
+    "as_error",
+]

@@ -1,0 +1,94 @@
+"""What a runtime tells of its jobs: statistics, meters, and a record of each launch."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from time import monotonic
+
+from .._scheduler import Flow
+from .._telemetry.meters import DeviceReading, Meter, Reading, Recorder, Resident
+from .._telemetry.stats import DeviceStatistics, ExecutableStatistics, total
+from .dispatcher import Dispatcher
+from .variant import Queue
+
+
+class Accounts:
+    """Owns the executables' names, and reads the dispatcher's counts under them."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.flows: dict[str, list[Flow]] = {}
+        self._queues: weakref.WeakValueDictionary[Flow, Queue] = weakref.WeakValueDictionary()
+        self._times_named: collections.Counter[str] = collections.Counter()
+
+    def register(
+        self, queue: Queue, resident: Resident, compile_seconds: float, make_name_unique: bool
+    ) -> None:
+        def register() -> None:
+            self.dispatcher.require_open()
+            name = queue.name
+            while make_name_unique and queue.name in self.flows:
+                self._times_named[name] += 1
+                queue.name = f"{name}_{self._times_named[name] + 1}"
+            namesakes = self.flows.setdefault(queue.name, [])
+            namesakes.append(queue.flow)
+            self._queues[queue.flow] = queue
+            meter = queue.flow.meter = namesakes[0].meter
+            meter.residents.add(resident)
+            meter.compile.samples.append(compile_seconds)
+            self._merge_retired(namesakes)
+
+        self.dispatcher.at_rest(register)
+
+    def _merge_retired(self, namesakes: list[Flow]) -> None:
+        """A name that is compiled again and again keeps one set of counts for all that are gone."""
+        retired = dict.fromkeys(flow for flow in namesakes if flow not in self._queues)
+        if len(retired) > 1:
+            merged = Flow(0)
+            merged.meter = namesakes[0].meter
+            for field, count in vars(total(retired)).items():
+                setattr(merged, field, count)
+            namesakes[:] = [merged, *(flow for flow in namesakes if flow not in retired)]
+
+    def statistics_of(self, queue: Queue) -> ExecutableStatistics:
+        return self.dispatcher.at_rest(lambda: total([queue.flow]))
+
+    def statistics(self) -> tuple[dict[str, ExecutableStatistics], list[DeviceStatistics]]:
+        def read() -> tuple[dict[str, ExecutableStatistics], list[DeviceStatistics]]:
+            scheduler = self.dispatcher.scheduler
+            devices = zip(scheduler.load, scheduler.launches, strict=True)
+            return (
+                {name: total(flows) for name, flows in self.flows.items()},
+                [DeviceStatistics(in_flight=load, launches=count) for load, count in devices],
+            )
+
+        return self.dispatcher.at_rest(read)
+
+    def read(self) -> Reading:
+        """Takes the lock once for each name, so that no caller waits for all of them."""
+        dispatcher = self.dispatcher
+        ages: dict[Meter, float] = {}
+
+        def read_devices() -> tuple[list[DeviceReading], bool, list[tuple[str, list[Flow]]]]:
+            scheduler, now = dispatcher.scheduler, monotonic()
+            for launch in dispatcher.in_flight:
+                ages.setdefault(launch.seat.flow.meter, now - launch.seat.launched)
+            loads = enumerate(scheduler.load)
+            devices = [DeviceReading(scheduler.busy_seconds(d, now), load) for d, load in loads]
+            return devices, dispatcher.is_drained(), list(self.flows.items())
+
+        devices, final, named = dispatcher.at_rest(read_devices)
+        executables = {}
+        for name, flows in named:
+            meter = flows[0].meter
+            executables[name] = dispatcher.at_rest(
+                lambda: meter.read(total(flows), ages.get(meter, 0.0))  # noqa: B023
+            )
+        return Reading(executables, devices, final)
+
+    def add_recorder(self, recorder: Recorder) -> None:
+        self.dispatcher.at_rest(lambda: self.dispatcher.visitors.recorders.append(recorder))
+
+    def remove_recorder(self, recorder: Recorder) -> None:
+        self.dispatcher.at_rest(lambda: self.dispatcher.visitors.recorders.remove(recorder))

@@ -1,0 +1,485 @@
+"""Runs the scheduler on real threads and a real clock.
+
+A job comes in by `admit`, has each of its conditions met by `release`, and ends by `finish` or
+`cancel`. Each door is one pass: change the state and decide what follows under the one lock, and
+then, outside it, tell the callers and call the threads.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from math import inf
+from time import monotonic
+from typing import Any, TypeVar, cast
+
+from .._errors import DeadlineExceeded, Error, JobCancelled, QueueFull, RuntimeClosed
+from .._futures import Callbacks, Dependent, Outcome, run_all
+from .._loops import Loop, uninterrupted
+from .._scheduler import ENDED, HELD, Flow, Rows, Scheduler
+from .alarm import Alarm
+from .crew import Crew
+from .donations import Claim, Donations
+from .inline import Visit, Visitors
+from .inputs import Input, promised_inputs
+from .job import Job, tell
+from .launch import Launch
+from .workers import Workers
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("pjrt_async")
+
+# A launch that has run for this long is logged.
+LONG_LAUNCH_SECONDS = 60.0
+# See `let_drain`.
+_MOST_TO_DRAIN, _DRAIN_STEP_SECONDS, _DRAIN_STEPS, _DRAIN_RETRY_SECONDS = 128, 200e-6, 10, 0.02
+
+_COUNTED_AS: dict[type[Error], str] = {
+    JobCancelled: "cancelled",
+    DeadlineExceeded: "expired",
+    QueueFull: "rejected",
+}
+
+
+class Dispatcher:
+    """Owns a runtime's lock, its pending jobs and its launches in flight."""
+
+    def __init__(self, scheduler: Scheduler, *, inline: bool) -> None:
+        self.scheduler = scheduler
+        self.closed: str | None = None  # The reason.
+        # Told when the runtime closes: why, if it does not finish its jobs first.
+        self.on_close: Callable[[str | None], None] | None = None
+        self.in_flight: dict[Launch, None] = {}  # Oldest first.
+        self.polled: Launch | None = None  # One that its caller watches, and no worker.
+        self.workers = Workers(self._crash)
+        self.ended: Outcome[None] = Outcome()  # With the workers, or when they are given up on.
+        self.workers.stopped.add_dependent(self.ended.settle)
+        self._lock = threading.Lock()
+        self._pending: dict[Job, None] = {}
+        self._donations = Donations(self._pending)
+        self.visitors = Visitors(self._lock, scheduler, self._donations)
+        self.visitors.welcome_from = -inf if inline else inf
+        self._crew = Crew(self.workers, self.issued, self.finish)
+        self._alarm = Alarm(self.workers, self._ring)
+        self._news: list[Job | Dependent] = []  # For the current pass to `tell`.
+        # Jobs with ordered effects, in order. Only the first is in a queue or running.
+        self._ordered: collections.OrderedDict[Job, None] = collections.OrderedDict()
+        self._cramped: dict[Flow, Outcome[None]] = {}  # Each ends when its full queue has room.
+        self._given_up = False  # If so, the queues may be half changed, and nothing more launches.
+        self._next_patrol = inf  # When to look for long launches.
+        self._patrolled = -inf  # Launches from before this have been logged.
+        self._next_drain = -inf
+        self._cancel_job = self.cancel  # One bound method for all outcomes.
+
+    # The four doors. Those that return users' callbacks leave it to their caller to run them.
+
+    def admit(self, job: Job, conditions: Sequence[Outcome[Any]] = ()) -> None:
+        """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed."""
+        self._on_a_worker(self._pass(self._admit, job, conditions))
+
+    def release(self, input_: Input, values: list[Any]) -> Callbacks:
+        """One of a job's conditions has been met. `values` replace its promises."""
+        return self._pass(self._release, input_, values)
+
+    def finish(self, launch: Launch, here: Loop | None = None) -> Callbacks:
+        return self._pass(self._finish, launch, here=here)
+
+    def cancel(self, job: Job, error: Error | None = None) -> Callbacks:
+        """End a job unless it has launched: with `error`, or else because its caller asks."""
+        return self._pass(self._cancel, job, error)
+
+    # For a launch that a caller's thread has, and for the workers.
+
+    def book(self, visit: Visit) -> Launch:
+        """The launch that a visit has become."""
+        self._on_a_worker(self._pass(lambda now: None))  # Every pass begins by booking.
+        return self.visitors.booked[id(visit)]
+
+    def end_turn(self, job: Job) -> None:
+        self._on_a_worker(self._pass(self._end_turn, job, True))
+
+    def poll(self, launch: Launch) -> bool:
+        """Whether its caller may watch it. A worker takes it when anything else needs a device."""
+        with self._lock:
+            if self._is_quiet():
+                self.polled = launch
+            return self.polled is launch
+
+    def stop_polling(self, launch: Launch) -> bool:
+        """Whether its caller still has it."""
+        with self._lock:
+            if self.polled is launch:
+                self.polled = None
+            return launch.on_caller
+
+    def finish_here(self, launch: Launch, loop: Loop | None) -> None:
+        self._on_a_worker(self.finish(launch, loop))
+
+    def hand_over(self, launch: Launch) -> None:
+        """Leave it to a worker, unless one has it."""
+        self._on_a_worker(self._pass(self._hand_over, launch))
+
+    def walk_away(self, job: Job) -> None:
+        """A job's task has been cancelled or interrupted, perhaps while it was attending."""
+        self._on_a_worker(self._pass(self._walk_away, job))
+
+    def issued(self, launch: Launch) -> None:
+        """It has reached XLA, so those in line behind it may."""
+        self._on_a_worker(self._pass(lambda now: self._crew.leave_line(launch)))
+
+    def let_drain(self, now: float) -> bool:
+        """Pause for a moment if only a few quick jobs are pending. True if they have all ended.
+
+        Callers in a closed loop that once fall off the fast path would otherwise keep the device
+        busy for one another, and stay on the slow path for good.
+        """
+        if now < self._next_drain or now < self.visitors.welcome_from:
+            return False
+        with self._lock:
+            left = len(self._pending)
+            are_quick = left <= _MOST_TO_DRAIN and all(j.variant.speed.quick for j in self._pending)
+        for _ in range(_DRAIN_STEPS if are_quick else 0):
+            time.sleep(_DRAIN_STEP_SECONDS)
+            if not self._pending:
+                return True
+            before, left = left, len(self._pending)
+            if left >= before:
+                break
+        self._next_drain = now + _DRAIN_RETRY_SECONDS
+        return False
+
+    # Questions.
+
+    def require_open(self) -> None:
+        if self.closed is not None:
+            raise RuntimeClosed(self.closed)
+
+    def is_drained(self) -> bool:
+        return self.closed is not None and not self._pending and not self.in_flight
+
+    def at_rest(self, function: Callable[[], T]) -> T:
+        """Call a quick function under the lock, with every job counted. A visit is not one yet."""
+        with self._lock:
+            self.visitors.count()
+            return function()
+
+    def room(self, flow: Flow) -> Outcome[None] | None:
+        """None if an executable's queue has room, and otherwise an outcome for when it may."""
+        with self._lock:
+            if flow.queued < flow.max_queued or self.closed is not None:
+                return None
+            return self._cramped.setdefault(flow, Outcome())
+
+    def bind(self, job: Job) -> bool:
+        """Promise other processes that a held job will launch. False if it has ended."""
+        with self._lock:
+            if job.state is HELD:
+                self.scheduler.lift_deadline(job)
+                job.bound = True
+            return job.bound
+
+    # Closing.
+
+    @uninterrupted
+    def close(self, *, cancel_queued: bool) -> None:
+        """Take no more jobs. `ended` ends when the accepted ones have."""
+        self.workers.excuse_this_thread()
+        if not self._given_up:
+            run_all(self._pass(self._close, cancel_queued))
+            if self.on_close is not None:
+                self.on_close(None)
+
+    def give_up(self, reason: str, untold: Sequence[Job | Dependent] = ()) -> None:
+        """Close without waiting for anything, and leave no caller waiting."""
+        with self._lock:
+            is_first = not self._given_up
+            self.closed, self._given_up, self.visitors.welcome_from = reason, True, inf
+        if self.on_close is not None:
+            self.on_close(reason)
+        with self._lock:
+            news = self._news = [*untold, *(room.settle for room in self._cramped.values())]
+            self._cramped, now = {}, monotonic()
+            for job in list(self._pending):
+                with contextlib.suppress(Exception):
+                    self.scheduler.cancel(job, now)
+                with contextlib.suppress(Exception):
+                    self._end([job], _error(RuntimeClosed, job, f"was lost: {reason}"), now)
+            if self.polled is not None:
+                self._hand_over(now, self.polled)
+        callbacks = tell(news)
+        if is_first:  # A system with no thread to give ends up here again.
+            self._crew.call(again=True)
+        self._stop()
+        self.ended.settle()
+        run_all(callbacks)
+
+    def disown(self) -> None:
+        """In a forked child, which has none of the threads, and a lock that may be held."""
+        self.visitors.welcome_from = inf  # Executables still have this one.
+        Dispatcher.__init__(self, Scheduler(len(self.scheduler.load), 1), inline=False)
+        self.closed = "the runtime belongs to the parent of this forked process"
+
+    def _crash(self, error: BaseException) -> None:
+        """A thread of ours has died or cannot start."""
+        _logger.error("a runtime has failed", exc_info=error)
+        self.give_up(f"the runtime has failed: {error!r}")
+
+    def _stop(self) -> None:
+        self._alarm.stop()
+        self.workers.stop()
+
+    # A pass.
+
+    @uninterrupted
+    def _pass(
+        self, change: Callable[..., Job | None], *args: Any, here: Loop | None = None
+    ) -> Callbacks:
+        """`change` takes the time and `args`, and may return a job whose task can take a launch."""
+        news: list[Job | Dependent] = []
+        try:
+            with self._lock:
+                self._news, visitors = news, self.visitors
+                if visitors.visit is not None or visitors.uncounted:
+                    self._book()
+                now = monotonic()
+                taker = change(now, *args)
+                alarm = inf if self._given_up else self._advance(now, taker)
+                drained = self.closed is not None and self.is_drained()
+            if self._crew.ready:
+                self._crew.call()
+            callbacks = tell(news, here) if news else []
+            if drained:
+                self._stop()
+            elif alarm < self._alarm.time:
+                self._alarm.ring_by(alarm)
+        except Error:  # A refusal, which has changed nothing.
+            raise
+        except BaseException as error:
+            # Python raises Ctrl-C after any call, so there is no telling what is half done.
+            self.give_up(f"{type(error).__name__} came in the middle of scheduling", news)
+            raise
+        return callbacks
+
+    def _on_a_worker(self, callbacks: Callbacks) -> None:
+        """Other callers' callbacks may block, and must not hold up this thread."""
+        if callbacks:
+            self.workers.start(functools.partial(run_all, callbacks))
+
+    def _ring(self) -> None:
+        names: list[str] = []
+        self._on_a_worker(self._pass(self._patrol, names))
+        for name in names:
+            _logger.warning(
+                "a launch of %r has run for %g s, and keeps its devices' slots until it ends",
+                name,
+                LONG_LAUNCH_SECONDS,
+            )
+
+    # Under the lock.
+
+    def _admit(self, now: float, job: Job, conditions: Sequence[Outcome[Any]]) -> Job | None:
+        if self.closed is not None:
+            raise RuntimeClosed(self.closed)
+        variant, part = job.variant, job
+        leader = job.leader()
+        claim = self._donations.claim_for(job)
+        if leader is None:
+            if not self.scheduler.hold(job):
+                name, most = variant.queue.name, job.flow.max_queued
+                raise QueueFull(f"{name!r} already has max_queued={most} jobs waiting")
+            self._track(job, claim)
+            job.waits, first = 1, 0  # Until it is whole.
+        elif leader.state is HELD:
+            job, first = leader, len(leader.values)
+            self._donations.add(job, claim)
+            self.scheduler.bring_forward(job, part.deadline)
+            job.absorb(part)
+        else:
+            return None
+        if conditions or part.signature is not None:
+            self._await(job, first, conditions)
+        if not job.lacks_a_part():
+            if variant.has_ordered_effects:
+                job.waits += bool(self._ordered)
+                self._ordered[job] = None
+            self._meet(job, now)
+        return None if job.gathers else job
+
+    def _track(self, job: Job, claim: Claim | None) -> None:
+        self._pending[job] = None
+        if claim is not None:
+            self._donations.add(job, claim)
+        for outcome in job.outcomes:
+            outcome.cancel, outcome.job = self._cancel_job, job
+        job.on_admission()
+
+    def _await(self, job: Job, first: int, conditions: Sequence[Outcome[Any]]) -> None:
+        inputs = promised_inputs(self, job, first) + [Input(self, job, c) for c in conditions]
+        job.inputs = [*job.inputs, *inputs]
+        job.waits += len(inputs)
+        for input_ in inputs:
+            if not input_.source.add_dependent(input_):  # It has ended since the check.
+                self._news.append(input_)
+
+    def _release(self, now: float, input_: Input, values: list[Any]) -> None:
+        if (job := input_.job).state is HELD and not self._given_up:
+            if values:
+                self._donations.add(job, self._donations.claim_for(job, values, input_.indices))
+                for index, value in zip(input_.indices, values, strict=True):
+                    job.values[index] = value
+            self._meet(job, now)
+
+    def _meet(self, job: Job, now: float) -> None:
+        job.waits -= 1
+        if not job.waits and job.state is HELD:
+            job.enqueue(self.scheduler, now)
+
+    def _finish(self, now: float, launch: Launch) -> None:
+        launch.on_caller = False
+        del self.in_flight[launch]
+        if launch.in_line:
+            self._crew.leave_line(launch)
+        for jobs, error in launch.conclude(self.scheduler, now):
+            self._end(jobs, error, now)
+        for recorder in self.visitors.recorders:
+            recorder(launch.record(now))
+
+    def _cancel(self, now: float, job: Job, error: Error | None) -> None:
+        if error is None and not job.bound:
+            error = _error(JobCancelled, job, "was cancelled")
+        if error and self.scheduler.cancel(job, now, _COUNTED_AS.get(type(error), "failed")):
+            self._end([job], error, now)
+
+    def _end(self, jobs: Sequence[Job], error: Error | None, now: float) -> None:
+        """Every job ends here. One that expires on its devices comes again when they let it go."""
+        self._news += jobs  # First: after Ctrl-C, a job is pending or in the news.
+        pending, ordered = self._pending, self._ordered
+        for job in jobs:
+            if job.ended_at == inf:
+                job.error, job.ended_at = error, now
+            if job.state is not ENDED:
+                continue
+            del pending[job]
+            for claim in job.claims:
+                self._donations.remove(claim)
+            if job.inputs:
+                for input_ in job.inputs:
+                    input_.source.remove_dependent(input_)
+                job.inputs = ()
+            if job.outcomes:
+                job.on_end()
+            if ordered and job in ordered:
+                was_first = job is next(iter(ordered))
+                del ordered[job]
+                if was_first and ordered:
+                    self._meet(next(iter(ordered)), now)
+
+    def _advance(self, now: float, taker: Job | None) -> float:
+        """Do what the scheduler decides. Returns when to do so again, if nothing else happens."""
+        scheduler = self.scheduler
+        while True:
+            launched, expired = cast("tuple[list[Job], list[Job]]", scheduler.advance(now))
+            for seat in launched:
+                launch = seat.form()
+                self.in_flight[launch] = None
+                if not self._crew.line_up(launch):
+                    continue
+                if taker is not None and taker.launch is None and self._suits(launch, taker, now):
+                    taker.launch, launch.on_caller = launch, True
+                else:
+                    self._crew.ready.append(launch)
+            if not expired:
+                break
+            for job in expired:  # Each may queue a job that waited for it.
+                self._end([job], _error(DeadlineExceeded, job, _why_late(job)), now)
+        # A poller's loop may be blocked, even on one of these jobs: nobody may wait for its slot.
+        if self.polled is not None and not self._is_quiet():
+            self._hand_over(now, self.polled)
+        if self._cramped:
+            for flow in [f for f in self._cramped if self.closed or f.queued < f.max_queued]:
+                self._news.append(self._cramped[flow].settle)
+                del self._cramped[flow]
+        if self._next_patrol == inf and self.in_flight:
+            self._next_patrol = now + LONG_LAUNCH_SECONDS
+        return min(scheduler.next_alarm(), self._next_patrol)
+
+    def _suits(self, launch: Launch, job: Job, now: float) -> bool:
+        return (
+            launch.suits(job)
+            and now >= self.visitors.welcome_from
+            and launch.variant.speed.suits_a_caller(now, len(self.in_flight) == 1)
+        )
+
+    def _is_quiet(self) -> bool:
+        return len(self.in_flight) == 1 and not self.scheduler.waiting and self.closed is None
+
+    def _book(self) -> None:
+        """Let the scheduler know what the visitors have done, and are doing."""
+        visitors = self.visitors
+        visitors.count()
+        if (visit := visitors.visit) is not None:
+            visitors.visit = None
+            route, values, terms, arrived, loop, start = visit
+            job = route.new_job(values, terms, arrived, loop)
+            job.devices, job.launched = route.devices, start
+            self._track(job, self._donations.claim_for(job))
+            self.scheduler.seat(job)
+            visitors.booked[id(visit)] = launch = job.launch = job.form()
+            launch.on_caller = True
+            self.in_flight[launch] = None
+            self._crew.line_up(launch)
+
+    def _hand_over(self, now: float, launch: Launch) -> None:
+        if self.polled is launch:
+            self.polled = None
+        if launch.on_caller:
+            launch.on_caller = False
+            self._crew.ready.append(launch)
+
+    def _end_turn(self, now: float, job: Job, may_take: bool) -> Job | None:
+        job.gathers = False
+        if (group := cast(Rows, job).group).turn is not None:
+            self.scheduler.end_turn(group, now)
+        return job if may_take else None
+
+    def _walk_away(self, now: float, job: Job) -> None:
+        if job in self._pending:
+            self._cancel(now, job, None)  # First, so that its batch goes without it.
+        if job.gathers:
+            self._end_turn(now, job, False)
+        if job.launch is not None:
+            self._hand_over(now, job.launch)
+            job.launch = None
+
+    def _close(self, now: float, cancel_queued: bool) -> None:
+        self.closed, self.visitors.welcome_from = self.closed or "the runtime is closed", inf
+        self.scheduler.hurry(now)
+        for job in [job for job in self._pending if cancel_queued or job.lacks_a_part()]:
+            if not job.bound:
+                why = "was cancelled because the runtime closed"
+                self._cancel(now, job, _error(JobCancelled, job, why))
+
+    def _patrol(self, now: float, names: list[str]) -> None:
+        """Note the launches that have become long since the last look."""
+        if now >= self._next_patrol:
+            unlogged = [each for each in self.in_flight if each.seat.launched > self._patrolled]
+            self._patrolled = old = now - LONG_LAUNCH_SECONDS
+            young = [each.seat.launched for each in unlogged if each.seat.launched > old]
+            self._next_patrol = min(young, default=inf) + LONG_LAUNCH_SECONDS
+            names += [each.variant.queue.name for each in unlogged if each.seat.launched <= old]
+
+
+def _why_late(job: Job) -> str:
+    if job.hopeless:
+        return "was refused: by its measured run times it could not finish within its timeout"
+    return "did not finish within its timeout"
+
+
+def _error(kind: type[Error], job: Job, what_happened: str) -> Error:
+    return kind(f"a job of {job.variant.queue.name!r} {what_happened}")

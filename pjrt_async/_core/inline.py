@@ -1,0 +1,137 @@
+"""Lets callers launch on their own threads, and wait there while that is cheaper than a hop.
+
+Most such launches end within microseconds, while nothing else happens in the runtime. So a launch
+begins as a *visit*, of which the scheduler knows nothing. If anything does happen, the visit is
+first *booked*: it becomes an ordinary job with an ordinary launch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any, TypeAlias
+
+from .._devices.launchers import Launcher
+from .._loops import Loop
+from .._scheduler import Scheduler
+from .._telemetry.meters import MOST_SAMPLES, Recorder
+from .donations import Donations
+from .job import Job, Terms
+from .launch import Launch
+from .variant import Variant
+
+_logger = logging.getLogger("pjrt_async")
+
+# A launch has been blocked if it takes this long and leaves its program waiting, or takes five
+# times as long. The collector, the GIL and the operating system seldom cause either.
+_BLOCKED_SECONDS = 0.05
+# Callers then stay away for this many times as long, up to a limit.
+_AWAY_TIMES, _MOST_AWAY_SECONDS = 100, 600.0
+
+# Polling without this takes the core from XLA's own threads.
+yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Route:
+    """A variant on given devices."""
+
+    variant: Variant
+    devices: tuple[int, ...]
+    launcher: Launcher
+    new_job: Callable[[list[Any], Terms, float, Loop | None], Job]
+    mask: int = dataclasses.field(init=False)
+    times: list[float] = dataclasses.field(default_factory=list)  # For `Scheduler.count`.
+
+    def __post_init__(self) -> None:
+        self.mask = sum(1 << device for device in self.devices)
+
+
+# The arguments of `Route.new_job`, between the route and the time of the launch. A tuple is made
+# five times as fast as an object.
+Visit: TypeAlias = tuple[Route, list[Any], Terms, float, Loop | None, float]
+
+
+class Visitors:
+    """Owns the one visit that has not been booked, and the times of those not yet counted."""
+
+    def __init__(self, lock: threading.Lock, scheduler: Scheduler, donations: Donations) -> None:
+        self.welcome_from = -inf  # Before this time no caller may launch.
+        self.recorders: list[Recorder] = []
+        self.visit: Visit | None = None
+        self.booked: dict[int, Launch] = {}  # By the id of the visit, until its caller asks.
+        # Not the routes, which would keep a deleted executable's programs.
+        self.uncounted: list[tuple[Any, tuple[int, ...], list[float]]] = []
+        self._lock, self._scheduler, self._donations = lock, scheduler, donations
+
+    def enter(self, visit: Visit) -> bool:
+        """Whether its devices are idle. If so, its caller owes `leave` or `Dispatcher.book`."""
+        route, values, _, _, _, start = visit
+        variant, donations = route.variant, self._donations
+        with self._lock:
+            if (
+                self.visit is not None  # Another thread's.
+                or start < self.welcome_from
+                or self._scheduler.open_at[0] & route.mask != route.mask
+                or (flow := variant.queue.flow).queued >= flow.max_queued
+                or (
+                    (variant.donates or donations.donated)
+                    and donations.check(variant, values).spared
+                )
+            ):
+                return False
+            self.visit = visit
+        return True
+
+    def leave(self, visit: Visit, now: float) -> bool:
+        """End a visit that has succeeded. False if it has been booked, or has to be."""
+        route, _, _, arrived, _, start = visit
+        times = route.times
+        with self._lock:
+            if self.visit is not visit or self.recorders:
+                return False
+            if not times:
+                self.uncounted.append((route.variant.queue.flow, route.devices, times))
+            # No call between these two, and so no place for Ctrl-C.
+            self.visit = None
+            times += (arrived, start, now)
+            if len(times) >= 3 * MOST_SAMPLES:
+                self.count()
+        return True
+
+    def count(self) -> None:
+        """Under the lock."""
+        while self.uncounted:
+            flow, devices, times = self.uncounted[-1]
+            taken, times[:] = times[:], ()
+            del self.uncounted[-1]
+            if taken:
+                self._scheduler.count(flow, devices, taken)
+
+    def note_launch(self, name: str, seconds: float, is_ready: bool) -> None:
+        """XLA:CPU blocks a launch while 32 others are pending on its device, whoever made them."""
+        if seconds > (5 * _BLOCKED_SECONDS if is_ready else _BLOCKED_SECONDS):
+            away = min(_AWAY_TIMES * seconds, _MOST_AWAY_SECONDS)
+            with self._lock:
+                self.welcome_from = max(self.welcome_from, monotonic() + away)
+            _logger.warning(
+                "a launch of %r held its caller for %.2f s, perhaps behind 32 pending launches of "
+                "plain JAX; for %.0f s, only workers launch",
+                name,
+                seconds,
+                away,
+            )
+
+
+def hold_until(is_ready: Callable[[], bool], give_up: float) -> bool:
+    # Not block_until_ready: the launch may be behind an input, or other code's, for any time.
+    while monotonic() < give_up:
+        yield_core()
+        if is_ready():
+            return True
+    return False

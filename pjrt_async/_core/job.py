@@ -1,0 +1,153 @@
+"""One caller's call, from its admission until the caller has been told how it ended."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from .. import _scheduler
+from .._errors import Error
+from .._futures import Callbacks, Dependent, Outcome, ResultType
+from .._loops import Loop, Place
+from .._pjrt import arrays
+from .._scheduler import ENDED, Scheduler
+from .variant import Variant
+
+if TYPE_CHECKING:
+    from .._arguments.signature import Signature
+    from .donations import Claim
+    from .inputs import Input
+    from .launch import Launch
+
+
+@dataclasses.dataclass(slots=True)
+class Terms:
+    """What a call asks for beside its arguments, checked. Calls may share one."""
+
+    priority: int = 0
+    timeout: float = inf
+    devices: tuple[int, ...] = ()  # Empty for any one.
+    key: str | None = None
+    flat: bool = False  # Whether the result is a list of outputs, as from PJRT, and not a tree.
+
+
+class Job(_scheduler.Job):
+    """Owns a caller's arguments, its result, and the count of the conditions that it waits for.
+
+    Its caller waits in one of two ways: through `outcomes`, which futures show, or, which is
+    several times cheaper, as the one task that is parked at `place`.
+    """
+
+    __slots__ = (
+        "bound",
+        "claims",
+        "ended_at",
+        "error",
+        "gathers",
+        "inputs",
+        "launch",
+        "loop",
+        "outcomes",
+        "place",
+        "result",
+        "signature",
+        "terms",
+        "values",
+        "variant",
+        "waits",
+    )
+    place: Place  # If it has a `loop`.
+    result: Any
+
+    def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
+        flow, deadline = variant.queue.flow, arrived + terms.timeout
+        _scheduler.Job.__init__(self, flow, terms.devices, terms.priority, arrived, deadline)
+        self.outlives_deadline = variant.donates  # Its result is the only copy of its state.
+        self.variant = variant
+        self.values = values
+        self.terms = terms
+        self.loop: Loop | None = None
+        self.outcomes: Sequence[Outcome[Any]] = ()
+        self.error: Error | None = None
+        self.ended_at = inf
+        self.waits = 0  # What keeps it out of its queue: inputs, parts, an earlier effect, a vote.
+        self.signature: Signature | None = None  # If there are promises, to check their arrays.
+        self.inputs: Sequence[Input] = ()
+        self.claims: Sequence[Claim] = ()
+        self.bound = False  # Whether other processes count on its launch.
+        self.gathers = False  # Whether its task is to end the turn in which a batch gathers.
+        self.launch: Launch | None = None  # One that its task is to see through.
+
+    def answer_to(self, loop: Loop | None, type_: ResultType) -> None:
+        """The task that runs on `loop` or, without one, a future."""
+        if loop is None:
+            self.outcomes = (Outcome(type_, self.flow.meter),)
+        else:
+            self.loop, self.place = loop, loop.new_place()
+
+    def placeable_values(self) -> list[Any]:
+        """With a copy of each array that it donates while an earlier job still reads it."""
+        spared = {key for claim in self.claims for key in claim.spared} if self.claims else None
+        if not spared:
+            return self.values
+        return [
+            arrays.move(v, v.sharding, copy=True) if id(v) in spared else v for v in self.values
+        ]
+
+    def settle(self) -> Callbacks:
+        return self.outcomes[0].settle(None if self.error else self.result, self.error)
+
+    # The dispatcher calls these under its lock.
+
+    def leader(self) -> Job | None:
+        """An earlier job that this one is only a part of."""
+        return None
+
+    def absorb(self, part: Any) -> None:
+        raise NotImplementedError
+
+    def on_admission(self) -> None:
+        pass
+
+    def on_end(self) -> None:
+        pass
+
+    def lacks_a_part(self) -> bool:
+        return False
+
+    def enqueue(self, scheduler: Scheduler, now: float) -> None:
+        """It waits for nothing more."""
+        scheduler.enqueue(self, now)
+
+    def form(self) -> Launch:
+        """It has got its slots."""
+        raise NotImplementedError
+
+
+def tell(news: list[Job | Dependent], here: Loop | None = None) -> Callbacks:
+    """Wake the callers of the jobs that have ended, and call the dependents. Twice does no harm.
+
+    `here` is the loop that runs this, if that is known. Others are woken last: that releases the
+    GIL, and they would go on with only a few of their tasks.
+    """
+    callbacks: Callbacks = []
+    loops: dict[Loop, None] = {}
+    for job in news:
+        if not isinstance(job, Job):
+            callbacks += job()
+            continue
+        if job.state is ENDED:  # Not under the lock: freeing an array can run users' code.
+            job.values, job.claims = [], ()
+        if (loop := job.loop) is None:
+            callbacks += job.settle()
+        elif loop is not here:
+            loop.places.append(job.place)
+            loops[loop] = None
+        elif not job.place.done():  # Its task may have been cancelled.
+            job.place.set_result(None)
+    for loop in loops:
+        callbacks += loop.arm()
+    news.clear()
+    return callbacks

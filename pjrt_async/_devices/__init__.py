@@ -1,0 +1,1 @@
+"""Puts arguments and weights on the devices, and hands programs to XLA."""

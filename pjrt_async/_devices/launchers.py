@@ -1,0 +1,371 @@
+"""Puts checked arguments on a program's devices, launches it, and shapes its results."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy import ndarray
+
+from .._assignment import addressable
+from .._errors import InvalidArgument
+from .._pjrt import arrays
+from .._pjrt.arrays import Array, Shape, layout_of, upload
+from .._pjrt.dispatch import Inputs, accelerated
+from .._pjrt.executables import Loaded
+from .._programs import Parameter, Program, Tensor, helpers
+from .._programs.placement import replicated, transplanted
+from .callbacks import CallbackGuard
+
+QuickLaunch: TypeAlias = Callable[..., list[Array] | None]
+
+
+class _Inlet:
+    """Makes a value into the array that one parameter takes on given devices."""
+
+    __slots__ = (
+        "_aval",
+        "_devices",
+        "_donated",
+        "_is_global",
+        "_layout",
+        "_name",
+        "_relays",
+        "_slices",
+        "sharding",
+    )
+
+    def __init__(self, parameter: Parameter, shape: Shape, sharding: Sharding) -> None:
+        dtype = parameter.tensor.dtype
+        self._name = parameter.name
+        self._donated = parameter.donated
+        self.sharding = sharding
+        self._aval = arrays.make_aval(shape, dtype, sharding)
+        every = arrays.devices_in_order(sharding)
+        self._devices = addressable(every)
+        self._is_global = len(self._devices) < len(every)
+        self._slices: list[Any] | None = None
+        if len(every) > 1:
+            indices = sharding.devices_indices_map(shape)
+            self._slices = [(*indices[device], ...) for device in self._devices]
+        self._relays = parameter.layout is not None
+        # XLA:CPU reads a transposed buffer as if it were not, so layouts are ours to check.
+        self._layout = parameter.layout
+        if parameter.layout is None and len(shape) > 1:
+            shard_shape = sharding.shard_shape(shape)
+            self._layout = arrays.default_layout(shard_shape, dtype, self._devices)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for inlets that make the same array of a value."""
+        return self._aval.shape, self._aval.dtype, self.sharding, str(self._layout)
+
+    def is_at_hand(self, value: Any) -> bool:
+        """Whether `take` neither waits for a device nor compiles a transfer."""
+        if type(value) is ndarray:
+            return not self._relays
+        if value.is_deleted() or value.ndim < self._aval.ndim:
+            return False
+        if self._layout is not None and layout_of(value) != self._layout:
+            return False
+        own, theirs = self.sharding, value.sharding
+        if own == theirs or arrays.lie_alike(theirs, own, value.ndim):
+            return True
+        # A plain copy from one device to another, which jaxlib's dispatcher can make by itself.
+        return bool(
+            own.num_devices == theirs.num_devices == 1
+            and not self._relays
+            and own.memory_kind == theirs.memory_kind
+            and arrays.devices_in_order(theirs)[0].client is self._devices[0].client
+        )
+
+    def take(self, value: Any) -> Array:
+        if type(value) is ndarray:
+            if value.ndim < self._aval.ndim:
+                value = np.broadcast_to(value, self._aval.shape)
+            shards = [value] if self._slices is None else [value[s] for s in self._slices]
+            value = upload(self._aval, self.sharding, shards, self._devices)
+        elif value.is_deleted():
+            raise InvalidArgument(f"{self._name} was deleted or donated before its job launched")
+        elif self._is_global and value.is_fully_addressable:
+            # JAX would check with a collective of its own that all processes give the same.
+            return self.take(np.array(value))
+        elif value.ndim < self._aval.ndim:
+            return self._for_every_replica(value)
+        elif value.sharding != self.sharding:
+            value = self._moved(value)
+        if self._layout is not None and layout_of(value) != self._layout:
+            value = arrays.with_layout(value, self._layout)
+        return value
+
+    def _for_every_replica(self, value: Array) -> Array:
+        whole: Any = self.sharding
+        one = NamedSharding(whole.mesh, PartitionSpec(*whole.spec[1:]))
+        # A copy if donated: the caller gave one array, and may give it again.
+        shards = arrays.shards_of(arrays.move(value, one, copy=self._donated))
+        shape = whole.shard_shape(self._aval.shape)
+        if shape[0] > 1 or self._devices[0].platform != "cpu":  # See GangLauncher._as_buffer.
+            with jax.enable_x64(True):
+                shards = [jnp.broadcast_to(shard, shape) for shard in shards]
+        return arrays.assemble(self._aval, whole, shards)
+
+    def _moved(self, value: Array) -> Array:
+        if arrays.lie_alike(value.sharding, self.sharding, value.ndim):
+            return value
+        return arrays.move(value, self.sharding)
+
+
+class Launcher:
+    """A program on its devices, for whole arguments and results."""
+
+    def __init__(self, program: Program, loaded: Loaded) -> None:
+        self.program = program
+        self._loaded = loaded
+        self._inlets = [
+            (index, self._inlet(parameter))
+            for index, parameter in enumerate(program.call_parameters)
+            if parameter.used
+        ]
+        weights = program.parameters[: program.num_weights]
+        self._weight_inlets = [(i, self._inlet(p)) for i, p in enumerate(weights) if p.used]
+        self._consumed = [n for n, (i, _) in enumerate(self._weight_inlets) if weights[i].donated]
+        self._constants = [self._inlet(p).take(c) for p, c in program.constants]
+        self._result_types = [self._type_here(tensor) for tensor in program.results]
+        # Indexed by whether the results are committed to their devices.
+        self._handlers = [
+            [lambda shards: shards] * program.num_tokens
+            + [arrays.result_handler(*type_, committed) for type_ in self._result_types]
+            for committed in (False, True)
+        ]
+
+    @functools.cached_property
+    def quick(self) -> tuple[QuickLaunch, QuickLaunch]:
+        """Functions that launch weights and values, or give None unless all are at hand.
+
+        Indexed by whether the results are committed to their devices.
+        """
+        return self._quick_launch(False), self._quick_launch(True)
+
+    def _quick_launch(self, committed: bool) -> QuickLaunch:
+        count, program = len(self._weight_inlets), self.program
+        launcher = weakref.proxy(self)  # A cycle would keep the weights for the collector.
+
+        def launch(*values: Any) -> list[Array] | None:
+            return launcher.launch_if_at_hand(list(values[:count]), values[count:], committed)  # type: ignore[no-any-return]
+
+        every = [*program.parameters, *(parameter for parameter, _ in program.constants)]
+        if (
+            len(self._loaded.devices) > 1
+            or self._consumed
+            or program.num_tokens
+            or not program.results
+            or any(p.layout is not None or p.tensor.dtype.name in arrays.WIDE_DTYPES for p in every)
+        ):
+            return launch
+        inputs = Inputs(
+            constants=self._constants,
+            used=[True] * count + [parameter.used for parameter in program.call_parameters],
+            shardings=[inlet.sharding for _, inlet in self._weight_inlets + self._inlets],
+        )
+        return accelerated(launch, self._loaded, inputs, self._result_types, committed)
+
+    def launch_if_at_hand(
+        self, weights: list[Array], values: Sequence[Any], committed: bool
+    ) -> list[Array] | None:
+        for index, inlet in self._inlets:
+            if not inlet.is_at_hand(values[index]):
+                return None
+        return self.launch(self.place(weights, values), committed)
+
+    def run(self, weights: list[Array], values: Sequence[Any], committed: bool) -> list[Array]:
+        """Start the program, whatever it takes to place the values. This may block."""
+        if len(self._loaded.devices) == 1 and not arrays.any_deleted(values):
+            outputs = self.quick[committed](*weights, *values)
+            if outputs is not None:
+                return outputs
+        return self.launch(self.place(weights, values), committed)
+
+    def install(self, weights: list[Any], placed: MutableMapping[Hashable, Array]) -> list[Array]:
+        """Put checked weights on the devices, but for those that another launcher has `placed`."""
+        installed = []
+        for index, inlet in self._weight_inlets:
+            if (array := placed.get(key := (index, inlet.key))) is None:
+                array = placed[key] = inlet.take(weights[index])
+            installed.append(array)
+        return installed
+
+    def place(self, weights: list[Array], values: Sequence[Any]) -> list[Array]:
+        """`weights` are what `install` gave."""
+        arguments = [inlet.take(values[index]) for index, inlet in self._inlets]
+        return self._resident(weights) + arguments
+
+    def _resident(self, weights: list[Array]) -> list[Array]:
+        resident = self._constants + weights
+        for n in self._consumed:
+            copy = arrays.move(weights[n], weights[n].sharding, copy=True)
+            resident[len(self._constants) + n] = self._weight_inlets[n][1].take(copy)
+        return resident
+
+    def launch(self, arguments: list[Array], committed: bool) -> list[Array]:
+        """Start the program. This may block until it ends, and does if it has no results."""
+        if not self.program.results:
+            self._loaded.execute_for_effects(arguments)
+            return []
+        return self._loaded.execute(arguments, self._handlers[committed])[self.program.num_tokens :]
+
+    def _inlet(self, parameter: Parameter) -> _Inlet:
+        return _Inlet(parameter, parameter.tensor.shape, self._type_here(parameter.tensor)[1])
+
+    def _type_here(self, tensor: Tensor) -> tuple[arrays.Aval, Sharding]:
+        sharding, devices = tensor.sharding, self._loaded.devices
+        if len(devices) == 1:
+            sharding = transplanted(sharding, len(tensor.shape), devices)
+        return arrays.make_aval(tensor.shape, tensor.dtype, sharding, tensor.weak_type), sharding
+
+
+class GangLauncher(Launcher):
+    """A program on several devices, for whole arrays or for each device's parts."""
+
+    def __init__(self, program: Program) -> None:
+        self.communicates = program.communicates
+        self._guard = CallbackGuard.of(program.loaded) if self.communicates else None
+        super().__init__(program, program.loaded if self._guard is None else self._guard.loaded)
+        self._devices = program.loaded.local
+        self._used = [parameter for parameter in program.parameters if parameter.used]
+        # jaxlib takes per-device buffers only as the shards of one array, of whatever meaning.
+        self._bundle_sharding = replicated(program.loaded.devices)
+        self._bundle_avals = [
+            arrays.make_aval(program.buffer_shape(p.tensor), p.tensor.dtype, self._bundle_sharding)
+            for p in self._used
+        ]
+        self._takes_whole = [self._lies_as_in_xla(parameter.tensor) for parameter in self._used]
+        self._gives_whole = all(map(self._lies_as_in_xla, program.results))
+        self._reshapers = helpers.reshapers(program)
+        self._alone: dict[int, Loaded] = {}
+        self._alone_lock = threading.Lock()
+
+    def place(self, weights: list[Array], values: Sequence[Any]) -> list[Array]:
+        arguments = super().place(weights, values)
+        if any(type(value) is not ndarray for value in values):
+            self._guard_collectives(arguments[len(self._constants) + len(weights) :])
+        return self._as_in_xla(arguments)
+
+    def launch_if_at_hand(
+        self, weights: list[Array], values: Sequence[Any], committed: bool
+    ) -> list[Array] | None:
+        if self.communicates:  # `place` would wait for the values.
+            for value in values:
+                if type(value) is not ndarray and (value.is_deleted() or not value.is_ready()):
+                    return None
+        return super().launch_if_at_hand(weights, values, committed)
+
+    def launch(self, arguments: list[Array], committed: bool) -> list[Array]:
+        launch = functools.partial(self._launch_whole, arguments)
+        return launch() if self._guard is None else self._guard.run(launch)
+
+    def _launch_whole(self, arguments: list[Array]) -> list[Array]:
+        if self._gives_whole:
+            return super().launch(arguments, True)
+        rows = self._launch_rows(self._loaded, arguments, reshape=self._loaded.xla_replicas > 1)
+        by_device = dict(zip(self._devices, rows, strict=True))
+        return [
+            arrays.assemble(
+                aval, s, [by_device[d][i] for d in arrays.devices_in_order(s) if d in by_device]
+            )
+            for i, (aval, s) in enumerate(self._result_types)
+        ]
+
+    def place_parts(
+        self, weights: list[Array], parts: dict[int, list[Any]], alone: bool
+    ) -> tuple[Loaded, list[Array]]:
+        """Place every device's values, or those of one that is to run alone."""
+        resident, first = self._as_in_xla(self._resident(weights)), len(weights)
+        rows = [
+            [inlet.take(parts[position][index]) for index, inlet in self._part_inlets[position]]
+            for position in sorted(parts)
+        ]
+        if alone:
+            (position,) = parts
+            own = [arrays.shards_of(array)[position] for array in resident]
+            buffers = [self._as_buffer(i, shard) for i, shard in enumerate(rows[0], first)]
+            return self._load_alone(position), own + buffers
+        self._guard_collectives([array for row in rows for array in row])
+        columns = enumerate(zip(*rows, strict=True), first)
+        return self._loaded, resident + [self._bundle(i, shards) for i, shards in columns]
+
+    def launch_parts(self, loaded: Loaded, arguments: list[Array]) -> list[list[Array]]:
+        reshape = self._loaded.xla_replicas == 1
+        launch = functools.partial(self._launch_rows, loaded, arguments, reshape)
+        return launch() if self._guard is None else self._guard.run(launch)
+
+    def _launch_rows(
+        self, loaded: Loaded, arguments: list[Array], reshape: bool
+    ) -> list[list[Array]]:
+        """Start the program, and return each device's outputs."""
+        if not self.program.results:
+            loaded.execute_for_effects(arguments)
+            return [[] for _ in loaded.local]
+        rows = loaded.execute_by_device(arguments, skip=self.program.num_tokens)
+        if reshape and self._reshapers:
+            pairs = zip(loaded.local, rows, strict=True)
+            return [self._reshapers[device].execute_by_device(row)[0] for device, row in pairs]
+        return rows
+
+    @functools.cached_property
+    def _part_inlets(self) -> list[list[tuple[int, _Inlet]]]:
+        program = self.program
+        return [
+            [
+                (index, _Inlet(p, program.part_shape(p.tensor), arrays.on_one_device(device)))
+                for index, p in enumerate(program.call_parameters)
+                if p.used
+            ]
+            for device in self._devices
+        ]
+
+    def _load_alone(self, position: int) -> Loaded:
+        with self._alone_lock:
+            if position not in self._alone:
+                self._alone[position] = self._loaded.alone(
+                    self._loaded.devices.index(self._devices[position]),
+                    self.program.reads_own_id,
+                    helpers.look_alike(self.program),
+                )
+            return self._alone[position]
+
+    def _guard_collectives(self, inputs: list[Array]) -> None:
+        # A device whose input has failed skips the program, and the others wait for it until XLA
+        # aborts the process. So find such a failure before the launch.
+        if self.communicates:
+            arrays.block_until_ready(inputs)
+
+    def _as_in_xla(self, arguments: list[Array]) -> list[Array]:
+        """Bundle whichever of the first arguments have their shards in another order or shape."""
+        for i, position in enumerate(range(len(self._constants), len(arguments))):
+            if not self._takes_whole[i]:
+                by_device = {s.device: s for s in arrays.shards_of(arguments[position])}
+                arguments[position] = self._bundle(i, [by_device[d] for d in self._devices])
+        return arguments
+
+    def _lies_as_in_xla(self, tensor: Tensor) -> bool:
+        in_order = arrays.devices_in_order(tensor.sharding) == self._loaded.devices
+        return in_order and self._loaded.xla_replicas == 1
+
+    def _bundle(self, i: int, shards: Sequence[Array]) -> Array:
+        buffers = [self._as_buffer(i, shard) for shard in shards]
+        return arrays.assemble(self._bundle_avals[i], self._bundle_sharding, buffers)
+
+    def _as_buffer(self, i: int, shard: Array) -> Array:
+        # The shapes differ at most by a leading axis of 1, which XLA:CPU does not look at.
+        shape = self._bundle_avals[i].shape
+        if self._devices[0].platform == "cpu" or shard.shape == shape:
+            return shard
+        with jax.enable_x64(True):
+            return shard.reshape(shape)

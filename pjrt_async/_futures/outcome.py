@@ -1,0 +1,300 @@
+"""A value or an error that is set once, and everybody who waits for it."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from .._errors import Error
+from .._loops import Callbacks, Loop, Place, checkpoint, current_loop, required_loop
+from .._telemetry.meters import Meter
+
+__all__ = ["Callbacks", "Dependent", "Outcome", "Promise", "ResultType", "run_all"]
+
+T = TypeVar("T")
+# The runtime's own reaction to an outcome. It must not block, so it returns users' callbacks.
+Dependent: TypeAlias = Callable[[], Callbacks]
+
+_logger = logging.getLogger("pjrt_async")
+
+
+class ResultType(NamedTuple):
+    """What is known of a result before it exists."""
+
+    tree: Any
+    leaves: Sequence[tuple[tuple[int, ...], Any]]  # Shapes and dtypes, as users see them.
+    present: Callable[[list[Any]], Any]  # From a launch's outputs to the result.
+
+
+class Promise:
+    """A leaf of a pending result. Each leaf has just one, so its id stands for the array's."""
+
+    __slots__ = ("dtype", "index", "shape", "source")
+
+    def __init__(self, source: Outcome[Any], index: int, shape: tuple[int, ...], dtype: Any):
+        self.source = source
+        self.index = index
+        self.shape = shape
+        self.dtype = dtype
+
+
+class _Callback(NamedTuple):
+    function: Callable[[Any], object]
+    argument: object
+    loop: Loop | None
+    context: contextvars.Context
+
+
+class Outcome(Generic[T]):
+    """Owns one result, and the tasks, threads, callbacks and jobs that wait for it."""
+
+    __slots__ = (
+        "_callbacks",
+        "_dependents",
+        "_ended_at",
+        "_lock",
+        "_meter",
+        "_promised",
+        "_waiters",
+        "cancel",
+        "done",
+        "ending",
+        "error",
+        "job",
+        "type",
+        "value",
+    )
+    value: T
+    cancel: Callable[[Any], Callbacks]  # Takes `job`.
+    _ended_at: float
+
+    def __init__(self, type_: ResultType | None = None, meter: Meter | None = None) -> None:
+        self.type = type_
+        self.done = self.ending = False
+        self.error: Error | None = None
+        self.job: Any = None  # Until it ends.
+        self._meter = meter
+        self._lock = threading.Lock()
+        # These are made on demand, to keep a queued job small.
+        self._waiters: dict[Place | threading.Event, Loop | None] | None = None
+        self._callbacks: list[_Callback] | None = None
+        self._dependents: dict[Dependent, None] | None = None
+        self._promised: Any = None
+
+    @classmethod
+    def of(cls, type_: ResultType | None, value: Any, error: Error | None = None) -> Outcome[Any]:
+        """One that has ended already."""
+        outcome: Outcome[Any] = Outcome(type_)
+        outcome.value, outcome.error = value, error
+        outcome.done = outcome.ending = True
+        return outcome
+
+    def result(self) -> T:
+        if self.error is not None:
+            # Every raise would otherwise add its frames, and their arrays, to the traceback.
+            raise self.error.with_traceback(None)
+        return self.value
+
+    async def wait(self) -> T:
+        if self.done:
+            await checkpoint()
+            return self.result()
+        loop = required_loop()
+        if self.add_waiter(place := loop.new_place(), loop):
+            try:
+                await place
+            except BaseException:
+                self._remove_waiter(place)
+                raise
+            loop.slice_owner = 0
+            if self._meter is not None:
+                self._meter.wake.samples.append(monotonic() - self._ended_at)
+        return self.result()
+
+    def block(self, seconds: float | None = None) -> bool:
+        """Whether it has ended within `seconds`."""
+        if not self.done and self.add_waiter(ended := threading.Event(), None):
+            try:
+                ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+            finally:
+                self._remove_waiter(ended)
+        return self.done
+
+    def stand_in(self) -> Any:
+        """The result if there is one, and otherwise its like with a `Promise` for each leaf."""
+        assert self.type is not None
+        with self._lock:
+            if self.done and self.error is None:
+                return self.value
+            promises = self._promised or [
+                Promise(self, index, *leaf) for index, leaf in enumerate(self.type.leaves)
+            ]
+            if not self.done:
+                self._promised = promises
+        return self.type.tree.unflatten(promises)
+
+    def leaves(self) -> list[Any]:
+        assert self.type is not None
+        leaves: list[Any] = self.type.tree.flatten_up_to(self.value)
+        return leaves
+
+    # Each `add` gives False, and adds nothing, if it has ended.
+
+    def add_waiter(self, waiter: Place | threading.Event, loop: Loop | None) -> bool:
+        with self._lock:
+            if not self.done:
+                if self._waiters is None:
+                    self._waiters = {}
+                self._waiters[waiter] = loop
+            return not self.done
+
+    def add_dependent(self, dependent: Dependent) -> bool:
+        with self._lock:
+            if not self.done:
+                if self._dependents is None:
+                    self._dependents = {}
+                self._dependents[dependent] = None
+            return not self.done
+
+    def add_callback(self, function: Callable[[Any], object], argument: object) -> bool:
+        loop = current_loop()  # asyncio.wait passes callbacks that are not thread-safe.
+        with self._lock:
+            if not self.done:
+                if self._callbacks is None:
+                    self._callbacks = []
+                context = contextvars.copy_context()
+                self._callbacks.append(_Callback(function, argument, loop, context))
+            return not self.done
+
+    def then(self, dependent: Dependent) -> None:
+        """Call `dependent` when it ends, or now if it has."""
+        if not self.add_dependent(dependent):
+            run_all(dependent())
+
+    def remove_dependent(self, dependent: Dependent) -> None:
+        with self._lock:
+            if self._dependents:
+                self._dependents.pop(dependent, None)
+
+    def remove_callbacks(self, function: Callable[[Any], object], argument: object) -> int:
+        with self._lock:
+            before = self._callbacks or []
+            self._callbacks = [
+                each
+                for each in before
+                if each.argument is not argument or each.function != function
+            ]
+            return len(before) - len(self._callbacks)
+
+    def _remove_waiter(self, waiter: Place | threading.Event) -> None:
+        with self._lock:
+            if self._waiters:
+                self._waiters.pop(waiter, None)
+
+    def settle(self, value: Any = None, error: Error | None = None) -> Callbacks:
+        """End it, unless it has ended, and wake its waiters and dependents.
+
+        Returns the callbacks that belong to no loop. They are users' code and may block, so the
+        caller runs them once it holds nothing that others wait for.
+        """
+        for_caller: Callbacks = []
+        waiters = callbacks = dependents = None
+        is_first = False
+        try:
+            with self._lock:
+                if self.ending:
+                    return for_caller
+                self.value, self.error, self.job = value, error, None
+                self.ending = is_first = True
+                # Waiting jobs get the arrays before anybody else can see, change or donate them.
+                while (dependents := self._dependents) and error is None:
+                    self._dependents = None
+                    try:
+                        self._lock.release()
+                        for dependent in dependents:
+                            for_caller += dependent()
+                    finally:
+                        self._lock.acquire()
+                self._ended_at = monotonic()
+                self.done = True  # Last: it is read without the lock.
+                self._dependents = self._promised = None
+                waiters, self._waiters = self._waiters, None
+                callbacks, self._callbacks = self._callbacks, None
+            if waiters or callbacks:
+                _announce(waiters or {}, callbacks or [], for_caller)
+        except BaseException:  # Ctrl-C. Nobody else will end it now.
+            if is_first:
+                with self._lock:
+                    self._ended_at, self.done = monotonic(), True
+                    waiters = dict(waiters or self._waiters or {})
+                _announce(waiters, callbacks or self._callbacks or [], for_caller)
+            raise
+        if dependents:
+            for_caller += _failures.pass_down(dependents)
+        return for_caller
+
+
+def _announce(
+    waiters: dict[Place | threading.Event, Loop | None],
+    callbacks: list[_Callback],
+    for_caller: Callbacks,
+) -> None:
+    """A second time does no harm: it empties `callbacks`, and a waiter may be woken twice."""
+    callbacks.reverse()
+    while callbacks:
+        function, argument, loop, context = callbacks.pop()
+        call = functools.partial(context.run, call_safely, function, argument, loop)
+        for_caller += [call] if loop is None else loop.call_soon(call)
+    for waiter, loop in waiters.items():
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        elif loop is not None:
+            loop.places.append(waiter)
+            for_caller += loop.arm()
+
+
+def call_safely(callback: Callable[[T], object], argument: T, loop: Loop | None = None) -> None:
+    try:
+        callback(argument)
+    except BaseException as error:
+        # On a worker, even SystemExit would only end the thread, and the runtime with it.
+        if (
+            not isinstance(error, Exception)
+            and threading.current_thread() is threading.main_thread()
+            and (loop is None or loop.survives_exits)
+        ):
+            raise
+        _logger.exception("done-callback %r raised", callback)
+
+
+def run_all(callbacks: Callbacks) -> None:
+    for callback in callbacks:
+        callback()
+
+
+class _Failures(threading.local):
+    """Takes a failure down a chain of any length in one loop, where each link would recurse."""
+
+    untold: collections.deque[Dependent] | None = None
+
+    def pass_down(self, dependents: Iterable[Dependent]) -> Callbacks:
+        callbacks: Callbacks = []
+        if self.untold is not None:
+            self.untold += dependents
+            return callbacks
+        self.untold = collections.deque(dependents)
+        try:
+            while self.untold:
+                callbacks += self.untold.popleft()()
+        finally:
+            self.untold = None
+        return callbacks
+
+
+_failures = _Failures()

@@ -1,0 +1,148 @@
+"""Where the time goes: histograms that cost a job a few appends, and readings of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from .stats import ExecutableStatistics
+
+# The upper bounds of the buckets: from 10 µs to 500 s, and from 1 to 4,096 rows.
+SECONDS = tuple(float(f"{step}e{power}") for power in range(-5, 3) for step in (1, 2.5, 5))
+ROWS = tuple(2**power for power in range(13))
+
+# Sorting this many samples into buckets at once takes a tenth of the time for each.
+MOST_SAMPLES = 256
+
+
+class Distribution(NamedTuple):
+    counts: tuple[int, ...]  # In each bucket alone, and then above the last.
+    total: float
+
+
+class Histogram:
+    __slots__ = ("_bounds", "_folded", "samples")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.samples: list[float] = []  # Any thread may append.
+        self._bounds = bounds
+        self._folded = Distribution((0,) * (len(bounds) + 1), 0.0)
+
+    def fold(self) -> Distribution:
+        """Count the new samples. Call it under the dispatcher's lock."""
+        if new := self.samples[:]:
+            del self.samples[: len(new)]
+            new.sort()
+            counts, start = list(self._folded.counts), 0
+            while start < len(new):
+                bucket = bisect_left(self._bounds, new[start])
+                is_last = bucket == len(self._bounds)
+                end = len(new) if is_last else bisect_right(new, self._bounds[bucket], start)
+                counts[bucket] += end - start
+                start = end
+            self._folded = Distribution(tuple(counts), self._folded.total + sum(new))
+        return self._folded
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Resident:
+    """An executable that has been neither deleted nor dropped. It holds the only reference."""
+
+    fingerprint: str
+    replicas: int
+    partitions: int
+    executable_bytes: int  # Of all its batch shapes, once.
+    weight_bytes: int  # On all its devices. Shared weights count for each executable.
+
+
+class Meter:
+    """Shared by a runtime's executables of one name."""
+
+    __slots__ = (
+        "batch_rows",
+        "compile",
+        "execute",
+        "flops",
+        "job",
+        "queue",
+        "residents",
+        "rows_padded",
+        "wake",
+    )
+
+    def __init__(self) -> None:
+        self.queue = Histogram(SECONDS)
+        self.execute = Histogram(SECONDS)
+        self.job = Histogram(SECONDS)
+        self.wake = Histogram(SECONDS)
+        self.compile = Histogram(SECONDS)
+        self.batch_rows = Histogram(ROWS)
+        self.rows_padded = 0
+        self.flops = 0.0
+        self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+
+    def fold(self) -> None:
+        for histogram in (self.queue, self.execute, self.job, self.wake, self.batch_rows):
+            histogram.fold()
+
+    def read(self, statistics: ExecutableStatistics, longest_launch: float) -> ExecutableReading:
+        return ExecutableReading(
+            statistics=statistics,
+            queue_seconds=self.queue.fold(),
+            execute_seconds=self.execute.fold(),
+            job_seconds=self.job.fold(),
+            wake_seconds=self.wake.fold(),
+            compile_seconds=self.compile.fold(),
+            batch_rows=self.batch_rows.fold(),
+            rows_padded=self.rows_padded,
+            flops=self.flops,
+            longest_launch_seconds=longest_launch,
+            residents=tuple(dataclasses.replace(resident) for resident in self.residents),
+        )
+
+
+class ExecutableReading(NamedTuple):
+    """The executables of one name, at one instant."""
+
+    statistics: ExecutableStatistics
+    queue_seconds: Distribution  # From the call to the launch, for each job that has launched.
+    execute_seconds: Distribution  # From taking a slot to giving it back, for each launch.
+    job_seconds: Distribution  # From the call to the end, for each job but the rejected.
+    wake_seconds: Distribution  # From the end to the resumption, for each task that had to wait.
+    compile_seconds: Distribution
+    batch_rows: Distribution  # Without padding, for each launch of a batched executable.
+    rows_padded: int
+    flops: float  # By cost analysis, on all devices, of the launches that have succeeded.
+    longest_launch_seconds: float  # The age of the oldest launch in flight, or 0.
+    residents: tuple[Resident, ...]
+
+
+class DeviceReading(NamedTuple):
+    busy_seconds: float  # With at least one launch in flight, up to now.
+    in_flight: int
+
+
+class Reading(NamedTuple):
+    executables: Mapping[str, ExecutableReading]
+    devices: Sequence[DeviceReading]  # In the order of `Runtime.devices`.
+    final: bool  # The runtime has closed and its jobs have ended.
+
+
+class LaunchRecord(NamedTuple):
+    """A launch that has ended. Times are those of `time.monotonic`."""
+
+    executable: str
+    devices: tuple[int, ...]  # Positions in `Runtime.devices`.
+    launched: float
+    ended: float
+    succeeded: bool
+    arrivals: Sequence[float]  # When each of its calls was made.
+    rows: int = 0  # Of a batch, without padding...
+    size: int = 0  # ...and with it.
+
+
+# Called under the dispatcher's lock, from any thread: it must be quick, and must not raise.
+Recorder: TypeAlias = Callable[[LaunchRecord], None]

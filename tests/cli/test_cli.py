@@ -1,0 +1,206 @@
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cli_support import invoke
+from support import ADD, CASES, SUM_OF_TWO_REPLICAS, X, build, needs_cases, python, same
+
+import pjrt_async as pa
+from pjrt_async import _npz
+from pjrt_async._programs import Tensor
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "subtract.mlir").write_text(ADD.replace("stablehlo.add", "stablehlo.subtract"))
+    (tmp_path / "sum.mlir").write_text(SUM_OF_TWO_REPLICAS)
+    (tmp_path / "broken.mlir").write_text(ADD[:90])
+    np.savez(tmp_path / "pair.npz", X[2:] * 2, X[:2])
+    np.savez(tmp_path / "long.npz", X, X)
+    np.savez(tmp_path / "stack.npz", x=X.reshape(2, 2))
+    return lambda *arguments: invoke("run", *arguments)
+
+
+def saved(path):
+    with np.load(path) as file:
+        return {name: array.tolist() for name, array in file.items()}
+
+
+def test_inputs_and_output(cli, tmp_path):
+    done = cli("subtract.mlir", "--inputs", "pair.npz", "--output", "result")
+    assert "result 0: float32[2]\n[4. 5.]" in done.stdout
+    assert saved(tmp_path / "result") == {"out_0": [4, 5]}
+
+
+def test_seeded_inputs_repeat(cli):
+    first, second = cli("subtract.mlir"), cli("subtract.mlir")
+    assert "argument 1: float32[2], seeded" in first.stdout
+    assert first.stdout == second.stdout
+
+
+@pytest.mark.slow
+def test_replicas_and_partitions(cli, tmp_path):
+    cli("sum.mlir", "--inputs", "stack.npz", "--output", "out.npz", "--replicas", 2)
+    assert saved(tmp_path / "out.npz") == {"out_0": [[2, 4], [2, 4]]}
+    flags = ["--inputs", "pair.npz", "--partitions", 9, "--cpu-devices", 9]
+    done = python("-m", "pjrt_async", "run", "subtract.mlir", *flags)
+    assert "[4. 5.]" in done.stdout
+
+
+@needs_cases
+def test_a_shared_case(cli, tmp_path):
+    case = CASES / "all_reduce_0"
+    cli(f"{case}.mlir", "--inputs", f"{case}.npz", "--output", "out.npz", "--replicas", 2)
+    expected = {name: x for name, x in saved(f"{case}.npz").items() if name.startswith("out_")}
+    assert saved(tmp_path / "out.npz") == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("absent.mlir", "cannot read absent.mlir"),
+        ("broken.mlir", "not valid StableHLO"),
+        ("pair.npz", "not valid StableHLO"),
+        ("sum.mlir", "names 2 replicas"),
+        ("subtract.mlir --replicas 9", "needs 9 devices"),
+        ("sum.mlir --replicas two", "--replicas: expected an integer, got 'two'"),
+        ("sum.mlir --cpu-devices 0", "--cpu-devices: expected at least 1"),
+        ("subtract.mlir --inputs long.npz", "argument 0: expected float32[2], got float32[4]"),
+        ("absent_module:f", "PROGRAM: cannot import absent_module"),
+        ("absent.py:f", "PROGRAM: cannot read absent.py"),
+        ("support:absent", "expected a name that support has, got 'absent'"),
+        ("support:add_one", "a function needs its arguments' types"),
+        ("support:PATIENCE", "expected a function"),
+        ("support:add_one --arg f32[4]", "--arg: expected a dtype and a shape"),
+        ("support:add_one --arg int8[9999999,9999999]", "--arg: expected arrays that fit"),
+        ("support:add_one --arg int8[1] --batch-sizes 1,99999999999999", "arrays that fit"),
+        ("support:add_one --arg int8[1] --max-wait 1ms", "need --batch-sizes"),
+        ("subtract.mlir --weights absent.npz", "--weights: cannot read absent.npz"),
+        ("subtract.mlir --output absent/out.npz", "--output: cannot write"),
+    ],
+)
+def test_bad_input_is_one_line(cli, arguments, cause):
+    done = cli(*arguments.split())
+    assert done.returncode in (1, 2)
+    (line,) = done.stderr.splitlines()
+    assert cause in line
+
+
+def test_inspect_and_run_a_saved_function(cli, tmp_path, one_slot):
+    def draw(key, tree):
+        return {"key": jax.random.split(key)[0], "y": tree["x"] * 2}
+
+    exe = build(one_slot, jax.jit(draw, donate_argnums=1), jax.random.key(0), {"x": X})
+    (tmp_path / "draw.pjrt").write_bytes(exe.serialize())
+    done = invoke("inspect", "draw.pjrt", "--json")
+    facts = json.loads(done.stdout)
+    assert (facts["name"], facts["fingerprint"]) == ("draw", exe.fingerprint)
+    assert facts["inputs"][1] == {"shape": [4], "dtype": "float32", "donated": True}
+    assert facts["outputs"] == [
+        {"shape": [], "dtype": "key<fry>"},
+        {"shape": [4], "dtype": "float32"},
+    ]
+    assert facts["cost_analysis"]["flops"] == exe.cost_analysis()["flops"]
+    assert facts["memory_analysis"]["argument_size_in_bytes"] == 24
+    assert "result 0: uint32[2]" in cli("draw.pjrt").stdout
+
+
+def test_a_function_in_a_file(cli, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "scaling.py").write_text(
+        "WEIGHTS = {'w': 3.0}\ndef scale(weights, x): return weights['w'] * x"
+    )
+    np.savez("w.npz", w=np.float32(2))
+    np.savez("x.npz", X)
+    for weights, result in [("w.npz", X * 2), ("models/scaling.py:WEIGHTS", X * 3)]:
+        done = cli("models/scaling.py:scale", "--inputs", "x.npz", "--weights", weights)
+        assert f"result 0: float32[4]\n{result}" in done.stdout, done.stderr
+
+
+def test_a_file_with_the_name_of_another_module_is_refused(cli, tmp_path):
+    (tmp_path / "json.py").write_text("def dumps(x): return x")
+    assert "another module is named 'json'" in cli("json.py:dumps", "--arg", "int8[]").stderr
+
+
+def test_a_function_of_several_replicas(cli):
+    done = cli("support:total", "--inputs", "stack.npz", "--replicas", 2)
+    assert "[[2. 4.]\n [2. 4.]]" in done.stdout, done.stderr
+    assert "result 0: int8[2,3]" in cli("support:total", "--arg=int8[3]", "--replicas=2").stdout
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_saved_batched_executable(cli, tmp_path, rt, replicas):
+    exe = build(
+        rt,
+        lambda weights, x: x * weights["w"],
+        X[None],
+        weights={"w": np.ones(1, np.float32)},
+        batching=pa.Batching((2, 4), pad_to={1: (4, 8)}),
+        options=pa.BuildOptions(num_replicas=replicas),
+    )
+    (tmp_path / "scale.pjrt").write_bytes(exe.serialize())
+    facts = json.loads(invoke("inspect", "scale.pjrt", "--json").stdout)
+    assert (facts["batching"]["sizes"], facts["batching"]["pad_to"]) == ([2, 4], {"1": [4, 8]})
+    assert facts["weights"] == [{"shape": [1], "dtype": "float32"}]
+    assert facts["inputs"][0]["shape"] == facts["outputs"][0]["shape"] == [4, 8]
+    assert "batching sizes: (2, 4)" in invoke("inspect", "scale.pjrt").stdout
+
+    assert "weights: seeded\nargument 0: float32[1,8], seeded" in cli("scale.pjrt").stdout
+    assert "result 0: float32[3,4]" in cli("scale.pjrt", "--arg", "float32[3,2]").stdout
+    np.savez("w.npz", np.float32([3]))
+    np.savez("rows.npz", rows := np.arange(20, dtype=np.float32).reshape(5, 4))
+    cli("scale.pjrt", "--inputs", "rows.npz", "--weights", "w.npz", "--output", "out.npz")
+    assert saved("out.npz") == {"out_0": (rows * 3).tolist()}
+
+
+def test_a_saved_batched_program_with_several_flat_weights(cli, tmp_path, one_slot):
+    (rows,) = jax.export.symbolic_shape("rows")
+    types = X, X, jax.ShapeDtypeStruct((rows, 4), np.float32)
+    exported = jax.export.export(jax.jit(lambda w, b, x: w * x + b))(*types)
+    exe = build(one_slot, exported, X[None], weights=[X, X], batching=pa.Batching((1, 2)))
+    (tmp_path / "affine.pjrt").write_bytes(exe.serialize())
+    np.savez("ones.npz", np.ones((1, 4), np.float32))
+    done = cli("affine.pjrt", "--weights", "long.npz", "--inputs", "ones.npz")
+    assert "[[0. 2. 4. 6.]]" in done.stdout, done.stderr
+
+
+def read(path, count=2, replicas=1, dtype=np.float32):
+    tensor = Tensor(shape=(), dtype=np.dtype(dtype), sharding=None)
+    return _npz.read(path, [tensor] * count, replicas).arrays
+
+
+def test_arrays_go_by_number_or_else_as_saved(tmp_path):
+    np.savez(path := tmp_path / "x.npz", arg10=3.0, arg2=2.0, arg0=1.0)
+    same(read(path, 3), [1, 2, 3])
+    np.savez_compressed(path, b=1.0, a=2.0)
+    same(read(path), [1, 2])
+
+
+def test_bfloat16_comes_back(tmp_path):
+    x, path = X.astype(jnp.bfloat16), tmp_path / "x.npz"
+    for save in (lambda: np.savez(path, x), lambda: _npz.write(path, [x], 1, False)):
+        save()
+        (back,) = read(path, 1, dtype=jnp.bfloat16)
+        assert (back.dtype, back.tolist()) == (x.dtype, x.tolist())
+
+
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda file: None, "expected a file from numpy.savez"),
+        (lambda file: np.save(file, X), "expected a file from numpy.savez"),
+        (lambda file: np.savez(file, X.astype(object), X), "Object arrays"),
+        (lambda file: np.savez(file, X), "expected 2 array"),
+        (lambda file: np.savez(file, in_0_0=X, in_0_1=X, in_1_0=X), "for --replicas 1"),
+    ],
+)
+def test_bad_input_files(tmp_path, save, cause):
+    with (path := tmp_path / "x.npz").open("wb") as file:
+        save(file)
+    with pytest.raises(pa.InvalidArgument, match=cause):
+        read(path)

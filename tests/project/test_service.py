@@ -1,0 +1,284 @@
+"""examples/service under uvicorn, and its monitoring under a real Prometheus."""
+
+import concurrent.futures
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import socket
+import sys
+import time
+
+import numpy as np
+import pytest
+from monitoring import Page, Server, eventually, promtool, tool
+from prometheus_client.openmetrics.parser import text_string_to_metric_families as openmetrics
+from support import PATIENCE, ROOT
+
+httpx = pytest.importorskip("httpx")
+yaml = pytest.importorskip("yaml")
+pytestmark = pytest.mark.slow
+
+EXAMPLE = ROOT / "examples" / "service"
+RULES = yaml.safe_load((EXAMPLE / "rules.yml").read_text())["groups"][0]["rules"]
+DOCS = (ROOT / "docs" / "metrics.md").read_text()
+SLOTS, MAX_QUEUED = 2, 3
+
+
+def connect(port):
+    limits = httpx.Limits(keepalive_expiry=None)
+    url = f"http://127.0.0.1:{port}"
+    return httpx.Client(base_url=url, timeout=PATIENCE, limits=limits, trust_env=False)
+
+
+class Service:
+    def __init__(self, server, gate, pool, client):
+        self.server, self.gate, self.pool, self.client = server, gate, pool, client
+        self.port = client.base_url.port
+
+    def post(self, text, **fields):
+        # uvicorn drops a connection after a 500, so none is used again.
+        body = {"text": text, "timeout": PATIENCE, **fields}
+        return self.client.post("/embed", json=body, headers={"connection": "close"})
+
+    def page(self):
+        return Page(self.client.get("/metrics").text)
+
+    def wait_for(self, gauge, value):
+        eventually(lambda: self.page()(gauge) == value)
+
+    def hold(self):
+        """Fill the device, and return the futures of the responses."""
+        futures = []
+        for count in range(1, SLOTS + 1):
+            futures.append(self.pool.submit(self.post, "hold"))
+            self.wait_for("jobs_running", count)
+        return futures
+
+    def fill_queue(self):
+        futures = [self.pool.submit(self.post, "x" * (n + 1)) for n in range(MAX_QUEUED)]
+        self.wait_for("jobs_queued", MAX_QUEUED)
+        return futures
+
+
+@contextlib.contextmanager
+def serving(folder, app="gated_service:app", workers=1, **environment):
+    gate = folder / "gate"
+    flags = f"--host 127.0.0.1 --port 0 --no-access-log --workers {workers}"
+    flags += f" --timeout-keep-alive {PATIENCE} --timeout-worker-healthcheck {PATIENCE}"
+    environment |= {
+        "GATE": str(gate),
+        "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": os.pathsep.join(
+            map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "project", folder])
+        ),
+    }
+    command = [sys.executable, "-m", "uvicorn", app, *flags.split()]
+    with (
+        concurrent.futures.ThreadPoolExecutor(8) as pool,
+        Server(command, folder / "uvicorn.log", env=os.environ | environment) as server,
+    ):
+        (port,) = server.wait_for(r"running on http://127.0.0.1:(\d+)")
+        server.wait_for("Application startup complete", times=workers)
+        with connect(port) as client:
+            yield Service(server, gate, pool, client)
+
+
+@contextlib.contextmanager
+def prometheus(folder, target):
+    """A client of a server that has the example's settings, but for the port and the pace."""
+    config = yaml.safe_load((EXAMPLE / "prometheus.yml").read_text())
+    config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+    config["rule_files"] = [str(EXAMPLE / name) for name in config["rule_files"]]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{target}"]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    flags = "--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address=127.0.0.1:0"
+    command = [tool("prometheus"), *flags.split()]
+    with Server(command, folder / "prometheus.log", cwd=folder) as server:
+        (port,) = server.wait_for(r'"Listening on".* address=127.0.0.1:(\d+)')
+        server.wait_for("Server is ready")
+        with connect(port) as client:
+            yield client
+
+
+def published_queries():
+    dashboard = json.loads((EXAMPLE / "dashboard.json").read_text())
+    for panel in dashboard["panels"]:
+        for target in panel["targets"]:
+            yield target["expr"].replace("$executable", ".+").replace("$__rate_interval", "1m")
+    for rule in RULES:  # An alert that does not fire gives nothing, so without its threshold.
+        yield re.fullmatch(r"(.*) (?:>|==) [\d.]+\s*", rule["expr"], re.S)[1]
+    for block in re.findall(r"```promql\n(.*?)```", DOCS, re.S):
+        yield from block.split("\n\n")
+
+
+def test_known_traffic_comes_back_through_promql(tmp_path):
+    with serving(tmp_path) as service, prometheus(tmp_path, service.port) as api:
+
+        def query(text):
+            answer = api.get("/api/v1/query", params={"query": text}).json()
+            assert answer["status"] == "success", (text, answer)
+            return [(row["metric"], float(row["value"][1])) for row in answer["data"]["result"]]
+
+        eventually(lambda: query("pjrt_async_jobs_total"))  # A rate needs the zeros.
+
+        for length in range(1, 8):
+            assert service.post("x" * length).json() == {"embedding": [length, length]}
+        assert [service.post("fail").status_code for _ in range(2)] == [500, 500]
+        accepted = service.hold()
+        assert [service.post("late", timeout=0.01).status_code for _ in range(3)] == [504] * 3
+        with socket.create_connection(("127.0.0.1", service.port)) as leaver:
+            leaver.sendall(
+                b"POST /embed HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
+                b'content-length: 30\r\n\r\n{"text": "bye", "timeout": 60}'
+            )
+            service.wait_for("jobs_queued", 1)
+        service.wait_for("jobs_queued", 0)
+        accepted += service.fill_queue()
+        for _ in range(4):
+            refused = service.post("too many")
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        service.gate.touch()
+        assert [future.result().status_code for future in accepted] == [200] * 5
+
+        quiet = time.time()
+        eventually(lambda: query(f"timestamp(pjrt_async_jobs_total) > {quiet + 0.1}"))
+        outcomes = query("sum by (outcome) (pjrt_async_jobs_total)")
+        assert {labels["outcome"]: count for labels, count in outcomes} == {
+            "succeeded": 12,
+            "failed": 2,
+            "expired": 3,
+            "cancelled": 1,
+            "rejected": 4,
+        }
+        assert query("sum(pjrt_async_jobs_queued + pjrt_async_jobs_running)") == [({}, 0)]
+        assert query("sum(pjrt_async_batch_rows_sum)") == [({}, 14)]
+
+        for text in published_queries():
+            rows = query(text)
+            assert rows, text
+            assert all(math.isfinite(value) for _, value in rows), text
+        (group,) = api.get("/api/v1/rules").json()["data"]["groups"]
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * len(RULES)
+
+        page = service.client.get("/metrics")
+        promtool("check", "metrics", input=page.content)
+        families = re.findall(r"^# TYPE pjrt_async_(\w+) (\w+)", page.text, re.M)
+        assert sorted(families) == sorted(re.findall(r"^\| `(\w+)` \| (\w+) \|", DOCS, re.M))
+
+
+def test_promtool_takes_the_settings_and_the_alert_for_a_stuck_launch_fires(tmp_path):
+    promtool("check", "config", EXAMPLE / "prometheus.yml")
+    promtool("check", "rules", EXAMPLE / "rules.yml")
+    series = 'pjrt_async_longest_launch_seconds{executable="m", instance="a"}'
+    alert = {
+        "exp_labels": {"executable": "m", "instance": "a", "severity": "critical"},
+        "exp_annotations": {"summary": "A launch of m on a has run for 1m 30s"},
+    }
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": series, "values": "0 30 90 0"}],
+        "alert_rule_test": [
+            {"eval_time": when, "alertname": "LaunchStuck", "exp_alerts": alerts}
+            for when, alerts in [("1m", []), ("2m", [alert]), ("3m", [])]
+        ],
+    }
+    cases = tmp_path / "cases.yml"
+    cases.write_text(yaml.safe_dump({"rule_files": [str(EXAMPLE / "rules.yml")], "tests": [case]}))
+    promtool("test", "rules", cases)
+
+
+def test_sigterm_finishes_accepted_work(tmp_path):
+    with serving(tmp_path) as service:
+        accepted = service.hold() + service.fill_queue()
+        service.server.process.terminate()
+        service.server.wait_for("Waiting for connections to close")
+        service.gate.touch()
+        assert [future.result().json()["embedding"][0] for future in accepted] == [-1, -1, 1, 2, 3]
+        service.server.wait_for("Application shutdown complete")
+        assert service.server.process.wait(PATIENCE) in (0, -signal.SIGTERM)
+
+
+def test_two_workers_report_what_the_clients_sent_whichever_is_scraped(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    with (
+        serving(tmp_path, workers=2, PROMETHEUS_MULTIPROC_DIR=str(shared)) as service,
+        contextlib.ExitStack() as stack,
+    ):
+        clients = {}  # Each keeps its connection, and so its worker.
+
+        def reach_both():
+            client = connect(service.port)
+            if clients.setdefault(client.get("/pid").json(), client) is client:
+                stack.callback(client.close)
+            else:
+                client.close()
+            return len(clients) == 2
+
+        def send(client, count):
+            statuses = [client.post("/embed", json={"text": "x"}).status_code for _ in range(count)]
+            assert statuses == [200] * count
+
+        def page_of(client):
+            return Page(client.get("/metrics").text)
+
+        eventually(reach_both)
+        (_, first), (doomed, second) = clients.items()
+        load = [service.pool.submit(send, first, 70), service.pool.submit(send, second, 40)]
+        page = service.page()
+        while not all(future.done() for future in load):
+            earlier, page = page, service.page()
+            assert not page.fallen_since(earlier)
+        for future in load:
+            future.result()
+        for client in (first, second):
+            eventually(lambda client=client: page_of(client).outcomes() == {"succeeded": 110})
+        service.wait_for("jobs_running", 0)
+        page = page_of(first)
+        assert (page("jobs_queued"), page("weights_bytes"), page("executable_info")) == (0, 16, 1)
+        promtool("check", "metrics", input=first.get("/metrics").content)
+        other = first.get("/metrics", headers={"accept": "application/openmetrics-text"})
+        assert Page(other.text, openmetrics).outcomes() == {"succeeded": 110}
+
+        # A worker that is killed leaves its counts, and not the job that it was running.
+        lost = service.pool.submit(second.post, "/embed", json={"text": "hold", "timeout": 60})
+        eventually(lambda: page_of(first)("jobs_running") == 1)
+        os.kill(doomed, signal.SIGKILL)
+        assert isinstance(lost.exception(), httpx.TransportError)
+        eventually(lambda: page_of(first)("jobs_running") == 0)
+        page = page_of(first)
+        assert page.outcomes() == {"succeeded": 110}
+        assert page("job_seconds_count") == page("batch_rows_sum") == 110
+
+
+def test_the_real_model_and_bad_input(tmp_path):
+    (tmp_path / "one_shape.py").write_text(
+        "import pjrt_async as pa\n"
+        "from examples.service import app as service\n"
+        "service.BATCHING = pa.Batching(sizes=(1,), pad_to={1: (16,)})\n"
+    )
+    with serving(tmp_path, "one_shape:service.app") as service:
+        texts = ["The cat sat on the mat.", "A kitten rests on a rug.", "Interest rates rose."]
+        cat, kitten, rates = np.array([service.post(text).json()["embedding"] for text in texts])
+        assert cat.shape == (384,)
+        assert cat @ cat == pytest.approx(1, abs=1e-4)
+        assert cat @ kitten > cat @ rates + 0.3
+
+        for body in [
+            "{",
+            "{}",
+            '{"text": ""}',
+            '{"text": 7}',
+            '{"text": "\\ud800"}',
+            json.dumps({"text": "x" * 10_001}),
+            '{"text": "x", "timeout": 0}',
+            '{"text": "x", "timeout": NaN}',
+        ]:
+            headers = {"content-type": "application/json"}
+            response = service.client.post("/embed", content=body, headers=headers)
+            assert response.status_code == 422, body
+            assert response.json()["detail"][0]["loc"][0] == "body"
+        assert service.page().outcomes(executable="minilm") == {"succeeded": 3}
