@@ -1,356 +1,247 @@
-"""`await exe.run(x)` beside every other way to run a JAX program from async code.
+"""`await exe.run(...)` beside a `jit` call that blocks the loop, and the same in `to_thread`.
 
-A cell is a workload, a number of callers, and a loop that is idle or does 100 µs of Python work for
-each request. In a cell the contenders take turns, in rotating order, each with the best of its
-settings. Calls a second come from a closed loop. Then those that keep the loop free get the same
-Poisson arrivals, at half the median peer's rate, for the p99 from the planned arrival. A figure is
-the median over rounds, and a ratio is the median of each round's ratio.
+A cell is a program, a kind of argument, and numbers of callers and of devices. In a cell the
+contenders take turns, in rotating order, and a ratio is the median of each round's. The figure
+that is printed is the median of several runs, each in processes of its own.
 """
 
 import argparse
 import asyncio
 import collections
-import dataclasses
 import functools
 import itertools
+import json
+import os
+import subprocess
+import sys
 import threading
 import time
 
-import anyio.to_thread
 import jax
 import numpy as np
-from common import (
-    best_of,
-    closed_loop,
-    open_loop,
-    print_header,
-    print_machine,
-    print_row,
-    run_punctually,
-    seconds_a_call,
-    take_turns,
-)
-from contenders import batchers, in_pool, joining
-from jax.sharding import Mesh, PartitionSpec
+from common import print_header, print_row, take_turns
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import WORKLOADS
 
 import pjrt_async as pa
 
-OURS = ["run", "run-batched"]
-BLOCKING = ["jit", "jaxlib", "pipelined"]
-BATCHERS = ["batched", "ray.serve.batch"]
-LOOP_FREE_PEERS = ["asyncio.to_thread", "one-thread", "anyio.to_thread", *BATCHERS]
-CONTENDERS = OURS + BLOCKING + LOOP_FREE_PEERS
-BUSY_SECONDS = 100e-6
-
-
-@functools.cache
-def python_work():
-    """Counted, not timed: waiting for the GIL must not pass for work."""
-
-    def count(steps):
-        for _ in range(steps):
-            pass
-
-    steps = round(10_000 * BUSY_SECONDS / seconds_a_call(lambda: count(10_000), repeats=101))
-    return functools.partial(count, steps)
+KINDS = ["numpy", "jax.Array"]
+PAUSE_SECONDS = 0.02  # 50 calls a second.
+CHAIN = 20  # Steps that are submitted before the last is awaited.
 
 
 class Contest:
-    """A workload, compiled for the contenders that are wanted."""
+    """A workload, compiled for us and for `jit`."""
 
-    def __init__(self, workload, runtime, wanted):
-        self.workload = workload
-        self._wanted = [n for n in wanted if workload.sizes or n not in ("run-batched", *BATCHERS)]
-        self._function = workload.function
+    def __init__(self, workload, runtime):
+        self.workload, self._sharding = workload, None
+        function, examples, options = workload.function, workload.args, None
+        donated = () if workload.state is None else (0,)
+        ours = theirs = jax.jit(function, donate_argnums=donated)
         if workload.replicas > 1:
-            mesh, spec = Mesh(runtime.devices, [pa.REPLICA_AXIS]), PartitionSpec(pa.REPLICA_AXIS)
-            self._function = jax.shard_map(self._function, mesh=mesh, in_specs=spec, out_specs=spec)
-        self._resident = () if workload.weights is None else (jax.device_put(workload.weights),)
-        self._launch = functools.partial(jax.jit(self._function), *self._resident)
-        if workload.replicas > 1:
-            self._launch = _one_at_a_time(self._launch)
-        self._expected = [jax.device_get(self._launch(*args)) for args in workload.inputs]
-        is_array = isinstance(self._expected[0], np.ndarray)
-        self._wait = (lambda y: y.block_until_ready()) if is_array else jax.block_until_ready
-        self._many = joining(lambda args: self._launch(*args), workload.sizes)
-        if set(BATCHERS) & set(self._wanted):
-            for size in workload.sizes:
-                self._many(workload.inputs[:size])
-        self._executables = {n: self._compile(runtime, n) for n in OURS if n in self._wanted}
+            mesh = Mesh(runtime.devices[: workload.replicas], [pa.REPLICA_AXIS])
+            spec = PartitionSpec(pa.REPLICA_AXIS)
+            theirs = _in_one_order(
+                jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
+            )
+            examples, options = (
+                [x[0] for x in examples],
+                pa.BuildOptions(num_replicas=workload.replicas),
+            )
+            self._sharding = NamedSharding(mesh, spec)
+        if workload.state is not None:
+            examples = (workload.state, *examples)
+        self._exe = asyncio.run(
+            runtime.compile(ours, *examples, weights=workload.weights, options=options)
+        )
+        resident = () if workload.weights is None else (jax.device_put(workload.weights),)
+        self._launch = functools.partial(theirs, *resident) if resident else theirs
 
-    def settings(self, callers):
-        """For each contender, its settings, each of which makes an async function of an input."""
-        launch, wait = self._launch, self._wait
+    def calls(self, kind):
+        """For each contender, what makes one caller's async function, and its steps a call."""
+        exe, launch, args = self._exe, self._launch, self.workload.args
+        if kind == "jax.Array":
+            put = functools.partial(jax.device_put, device=self._sharding)
+            args = jax.tree.map(lambda x: put(x) if isinstance(x, np.ndarray) else x, args)
+        if self.workload.state is not None:
+            return self._stepping(args)
+        is_array = isinstance(launch(*args), jax.Array)
 
-        def blocking(args):
-            return wait(launch(*args))
+        def blocking():
+            result = launch(*args)
+            # jax.block_until_ready takes a third as long as a small program.
+            for leaf in (result,) if is_array else jax.tree_util.tree_leaves(result):
+                leaf.block_until_ready()
+            return result
 
-        async def on_the_loop(args):
-            return wait(launch(*args))
+        async def on_the_loop():
+            result = launch(*args)
+            for leaf in (result,) if is_array else jax.tree_util.tree_leaves(result):
+                leaf.block_until_ready()
+            return result
 
-        def ours(name):
-            run = self._executables[name].run
-            return lambda args: run(*args)
-
-        makers = {name: functools.partial(ours, name) for name in OURS} | {
-            "jit": lambda: on_the_loop,
-            "jaxlib": lambda: self._raw,
-            "asyncio.to_thread": lambda: functools.partial(asyncio.to_thread, blocking),
-            "one-thread": lambda: in_pool(blocking, 1),
-            "anyio.to_thread": lambda: functools.partial(anyio.to_thread.run_sync, blocking),
-        }
-        every = {name: {"": make} for name, make in makers.items()}
-        every |= batchers(self._many, [n for n in self.workload.sizes if n <= callers][-2:])
-        return {name: every[name] for name in self._wanted if name in every}
-
-    def pipelines(self, callers):
-        """Hand-written loops, by their settings: threads, and launches ahead in each."""
-        if "pipelined" not in self._wanted or callers == 1:
-            return {}
         return {
-            f"{threads} x {ahead} ahead": functools.partial(self._pipelined, threads, ahead)
-            for threads, ahead in ((1, 2), (1, callers), (2, 2), (4, 1))
+            "run": (lambda: functools.partial(exe.run, *args), 1),
+            "jit": (lambda: on_the_loop, 1),
+            "to_thread": (lambda: functools.partial(asyncio.to_thread, blocking), 1),
         }
 
-    async def checked(self, make, callers):
-        """The contender's function, once it has given each caller the right result."""
-        call, inputs = make(), self.workload.inputs[:callers]
-        for result, expected in zip(
-            await asyncio.gather(*map(call, inputs)), self._expected, strict=False
-        ):
-            _assert_close(result, expected)
-        return call
+    def _stepping(self, args):
+        """Each caller has a state of its own."""
 
-    def _compile(self, runtime, name):
-        workload, example = self.workload, self.workload.inputs[0]
-        settings = {"weights": workload.weights, "max_queued": 10**6}
-        if workload.replicas > 1:
-            example = [x[0] for x in example]
-            settings["options"] = pa.BuildOptions(num_replicas=workload.replicas)
-        if name == "run-batched":
-            settings["batching"] = pa.Batching(workload.sizes)
-        return asyncio.run(runtime.compile(workload.function, *example, **settings))
+        def blocking(state):
+            return jax.block_until_ready(self._launch(state, *args))
 
-    @functools.cached_property
-    def _raw(self):
-        """The floor: no checks, no pytrees, and arguments that are on the device already."""
-        inputs = [(*self._resident, *args) for args in self.workload.inputs]
-        compiled = jax.jit(self._function, keep_unused=True).lower(*inputs[0]).compile()
-        execute = compiled.runtime_executable().execute_sharded
-        placed = {
-            id(own): jax.tree.leaves(jax.device_put(args, compiled.input_shardings[0]))
-            for own, args in zip(self.workload.inputs, inputs, strict=True)
+        async def on_the_loop(state):
+            return blocking(state)
+
+        def chain(state):
+            for _ in range(CHAIN):
+                state = self._exe.submit(state, *args)
+            return state
+
+        def caller(step):
+            state = jax.tree.map(jax.numpy.array, self.workload.state)
+
+            async def call():
+                nonlocal state
+                return (state := await step(state))
+
+            return call
+
+        steps = {
+            "run": (lambda state: self._exe.run(state, *args), 1),
+            "jit": (on_the_loop, 1),
+            "to_thread": (functools.partial(asyncio.to_thread, blocking), 1),
+            "submit": (chain, CHAIN),
         }
-
-        async def call(args):
-            outputs = execute(placed[id(args)]).disassemble_into_single_device_arrays()
-            for shard in outputs[0]:
-                shard.block_until_ready()
-            return outputs
-
-        return call
-
-    async def _pipelined(self, threads, ahead, work, seconds):
-        launch, wait, args = self._launch, self._wait, self.workload.inputs[0]
-
-        def loop():
-            window, count = collections.deque(), 0
-            while not count or time.perf_counter() < start + seconds:
-                if work:
-                    work()
-                window.append(launch(*args))
-                count += 1
-                if len(window) >= ahead:
-                    last = wait(window.popleft())
-            while window:
-                last = wait(window.popleft())
-            return count, last
-
-        start = time.perf_counter()
-        ended = await asyncio.gather(*(asyncio.to_thread(loop) for _ in range(threads)))
-        rate = sum(count for count, _ in ended) / (time.perf_counter() - start)
-        _assert_close(ended[0][1], self._expected[0])
-        return rate
+        return {name: (functools.partial(caller, step), n) for name, (step, n) in steps.items()}
 
 
-def _one_at_a_time(launch):
+def _in_one_order(function):
     """Collectives deadlock unless every device gets them in the same order."""
-    lock = threading.Lock()
+    lock, jitted = threading.Lock(), jax.jit(function)
 
     def locked(*args):
         with lock:
-            return launch(*args)
+            return jitted(*args)
 
     return locked
 
 
-def _assert_close(result, expected):
-    flat = (np.concatenate(jax.tree.leaves(tree), axis=None) for tree in (result, expected))
-    np.testing.assert_allclose(*flat, atol=1e-4)
+async def check(contenders):
+    """After the same number of steps, all give the same."""
+    most, results = max(steps for _, steps in contenders.values()), []
+    for make, steps in contenders.values():
+        call = make()
+        for _ in range(most // steps):
+            result = await call()
+        results.append(np.concatenate(jax.tree.leaves(result), axis=None))
+    for result in results[1:]:
+        np.testing.assert_allclose(result, results[0], atol=1e-4)
 
 
-@dataclasses.dataclass
-class Cell:
-    title: str
-    settings: dict[str, str]
-    rates: dict[str, np.ndarray]
-    load: float = 0
-    p99s: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+async def rate(calls, steps, seconds):
+    """Steps a second, with each caller starting a call when its last has ended."""
+    start, count, clock = time.perf_counter(), 0, time.perf_counter
+    end = start + seconds
 
-    def ours_against(self, peer):
-        """We batch only against a peer that does."""
-        return [n for n in OURS if n in self.rates and (n == "run" or peer in BATCHERS)]
+    async def caller(call):
+        nonlocal count
+        while True:
+            await call()
+            count += steps
+            if clock() > end:
+                return
 
-    def rate_ratios(self, peer):
-        """Ours over the peer's in each round, or None if we did not run."""
-        ratios = [self.rates[name] / self.rates[peer] for name in self.ours_against(peer)]
-        return max(ratios, key=np.median, default=None)
-
-    def p99_ratios(self, peer):
-        names = self.ours_against(peer) if peer in self.p99s else []
-        return min((self.p99s[n] / self.p99s[peer] for n in names), key=np.median, default=None)
+    await asyncio.gather(*map(caller, calls))
+    return count / (clock() - start)
 
 
-def measure(contest, callers, loop, rounds, seconds, with_p99):
-    inputs, seconds = contest.workload.inputs, seconds * contest.workload.stretch
-    work, count = python_work() if loop == "busy" else None, len(inputs)
-
-    async def requests(make):
-        call = await contest.checked(make, callers)
-
-        def request(index, _planned=None):
-            if work:
-                work()
-            return call(inputs[index % count])
-
-        return request
-
-    async def rate(make, seconds):
-        return await closed_loop(await requests(make), callers, seconds)
-
-    async def p99(make, seeds):
-        _, latencies = await open_loop(await requests(make), cell.load, 1.5 * seconds, next(seeds))
-        return np.percentile(latencies, 99)
-
-    makers = contest.settings(callers)
-    choices = {
-        name: {key: functools.partial(rate, make) for key, make in each.items()}
-        for name, each in makers.items()
-    }
-    if pipelines := contest.pipelines(callers):
-        choices["pipelined"] = {key: functools.partial(f, work) for key, f in pipelines.items()}
-    best = {
-        name: best_of({key: functools.partial(f, seconds / 3) for key, f in each.items()}, 2)
-        for name, each in choices.items()
-    }
-    turns = {name: functools.partial(choices[name][key], seconds) for name, key in best.items()}
-    title = f"{contest.workload.title}, {callers} caller{'s' * (callers > 1)}, {loop} loop"
-    cell = Cell(title, best, take_turns(turns, rounds))
-
-    peers = [np.median(cell.rates[name]) for name in LOOP_FREE_PEERS if name in best]
-    if peers and with_p99:
-        cell.load = np.median(peers) / 2
-        turns = {
-            name: functools.partial(p99, makers[name][key], itertools.count())
-            for name, key in best.items()
-            if name not in BLOCKING
-        }
-        cell.p99s = take_turns(turns, rounds, run_punctually)
-    return cell
+async def speed_up_after_pauses(contenders, count):
+    """to_thread's median latency over ours, when the process sleeps before each call."""
+    calls = {name: contenders[name][0]() for name in ("run", "to_thread")}
+    latencies = collections.defaultdict(list)
+    for _, name in itertools.product(range(count), calls):
+        await asyncio.sleep(PAUSE_SECONDS)
+        start = time.perf_counter()
+        await calls[name]()
+        latencies[name].append(time.perf_counter() - start)
+    return np.median(latencies["to_thread"]) / np.median(latencies["run"])
 
 
-def print_cell(cell):
-    def median(values, form, scale=1):
-        return "" if values is None else format(np.median(values) * scale, form)
-
-    titles = [f"p99 at {cell.load:,.0f} a second, µs", "Ours / theirs"] if cell.p99s else []
-    print_header(cell.title, "Calls a second", "Ours / theirs", *titles)
-    for name, rates in cell.rates.items():
-        columns = [median(rates, ",.0f"), median(cell.rate_ratios(name), ".2f")]
-        if cell.p99s:
-            columns += (
-                median(cell.p99s.get(name), ",.0f", 1e6),
-                median(cell.p99_ratios(name), ".2f"),
-            )
-        print_row(f"{name} ({cell.settings[name]})" if cell.settings[name] else name, *columns)
-
-
-def print_leads(cells):
-    """More throughput than ours, or a p99 more than 10% lower."""
-    leads = []
-    for cell, peer in itertools.product(cells, LOOP_FREE_PEERS):
-        if peer not in cell.rates:
+def measure(options):
+    """One run on this process's devices. Each line is a table, a row, a column and a figure."""
+    devices = jax.device_count()
+    for name in options.workloads:
+        workload = WORKLOADS[name]()
+        if workload.replicas > devices:
             continue
-        for figure, ratios, is_lead in (
-            ("calls a second", cell.rate_ratios(peer), lambda ratio: ratio < 1),
-            ("p99", cell.p99_ratios(peer), lambda ratio: ratio > 1 / 0.9),
-        ):
-            if ratios is not None and is_lead(median := np.median(ratios)):
-                won = f"{is_lead(ratios).sum()} of {len(ratios)}"
-                leads.append((cell.title, peer, figure, f"{median:.2f}", won))
-    print(f"\nLeads of peers that keep the loop free, in {len(cells)} cells: {len(leads)}")
-    if leads:
-        print_header("Cell", "Peer", "Figure", "Ours / theirs", "Rounds that it led")
-    for lead in leads:
-        print_row(*lead)
+        with pa.Runtime() as runtime:
+            contest = Contest(workload, runtime)
+            for kind in KINDS:
+                contenders = contest.calls(kind)
+                asyncio.run(check(contenders))
+                row = f"{workload.title} | {kind}"
+                for callers in options.callers:
+                    seconds, column = options.seconds * workload.stretch, f"{callers} on {devices}"
+                    turns = {
+                        name: functools.partial(rate, [make() for _ in range(callers)], n, seconds)
+                        for name, (make, n) in contenders.items()
+                    }
+                    rates = take_turns(turns, options.rounds)
+                    for ours in rates.keys() & {"run", "submit"}:
+                        title = row if ours == "run" else f"The same by chained `submit` | {kind}"
+                        yield "rate", title, column, np.median(rates[ours] / rates["to_thread"])
+                        if callers == 1:
+                            yield "time", title, column, np.median(rates["jit"] / rates[ours])
+                            yield "micro", title, column, 1e6 / np.median(rates[ours])
+                if workload.is_small and options.pauses:
+                    ratio = asyncio.run(speed_up_after_pauses(contenders, options.pauses))
+                    yield "paused", row, f"1 on {devices}", ratio
 
 
-def plot(cells, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 1.5 + 0.24 * len(cells)), layout="constrained")
-    axes = figure.subplots()
-    for peer, marker in zip(["jit", *LOOP_FREE_PEERS], "|osD^v", strict=True):
-        points = [
-            (np.median(ratios), row)
-            for row, cell in enumerate(cells)
-            if peer in cell.rates and (ratios := cell.rate_ratios(peer)) is not None
-        ]
-        if points:
-            label = "jit (blocks the loop)" if peer == "jit" else peer
-            axes.scatter(*zip(*points, strict=True), marker=marker, label=label, alpha=0.8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("Our calls a second over the peer's: right of the line, we lead")
-    axes.set_yticks(range(len(cells)), [cell.title for cell in cells])
-    axes.set_ylim(len(cells) - 0.5, -0.5)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path)
+TABLES = {
+    "rate": "Rate over `to_thread`'s",
+    "time": "Time over a blocking `jit`'s",
+    "paused": "At 50 calls a second, `to_thread`'s time over ours",
+    "micro": "Our µs a call",
+}
 
 
 def main(options):
-    jax.config.update("jax_num_cpu_devices", 4)
-    cells = []
-    for name in options.workloads:
-        workload = WORKLOADS[name]()
-        # The peers use one device, so we do too. A lone accelerator cannot run the collective.
-        devices = jax.devices("cpu" if jax.device_count() < workload.replicas else None)
-        with pa.Runtime(devices[: workload.replicas], max_in_flight=options.in_flight) as runtime:
-            if not cells:
-                print_machine(runtime)
-            contest = Contest(workload, runtime, options.contenders)
-            for callers, loop in itertools.product(options.callers, options.loops):
-                cell = measure(contest, callers, loop, options.rounds, options.seconds, options.p99)
-                print_cell(cell)
-                cells.append(cell)
-    print_leads(cells)
-    if options.plot:
-        plot(cells, options.plot)
+    figures = {table: collections.defaultdict(dict) for table in TABLES}
+    for _, devices in itertools.product(range(options.runs), options.devices):
+        done = subprocess.run(
+            [sys.executable, __file__, *sys.argv[1:], "--one-run"],
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        for table, row, column, figure in map(json.loads, done.stdout.splitlines()):
+            figures[table][row].setdefault(column, []).append(figure)
+    print(f"Python {sys.version.split()[0]}, jax {jax.__version__}. Columns: callers on devices.")
+    for table, rows in figures.items():
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        if columns:
+            print_header(TABLES[table], "Arguments", *columns)
+        for title, row in rows.items():
+            print_row(title, *(f"{np.median(row[c]):.2f}" if c in row else "" for c in columns))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = [name for name in WORKLOADS if name != "add-on-device"]
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--callers", nargs="+", type=int, choices=[1, 4, 16], default=[1, 16])
-    parser.add_argument("--loops", nargs="+", choices=["idle", "busy"], default=["idle", "busy"])
-    parser.add_argument("--no-p99", dest="p99", action="store_false", help="only the closed loop")
-    parser.add_argument("--in-flight", type=int, default=2, help="the runtime's max_in_flight")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--callers", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--devices", nargs="+", type=int, default=[1, 8], help="on the CPU")
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.07, help="the length of one turn")
-    parser.add_argument("--plot", metavar="FILE", help="draw the ratios, as SVG or PNG")
-    main(parser.parse_args())
+    parser.add_argument("--seconds", type=float, default=0.04, help="the length of one turn")
+    parser.add_argument("--pauses", type=int, default=20, help="calls at 50 a second")
+    parser.add_argument("--one-run", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one_run:
+        for line in measure(arguments):
+            print(json.dumps(line))
+    else:
+        main(arguments)

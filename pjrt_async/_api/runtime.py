@@ -44,8 +44,11 @@ _MOST_EXECUTABLES = 10_000
 class Runtime:
     """Schedules programs on `devices`, by default all of JAX's.
 
-    `max_in_flight` is the most launches that one device holds at a time, from 1 to 16.
+    `max_in_flight` is the most launches that one device holds at a time, from 1 to 16. By default
+    it holds two, or up to six that are sure to take 5 ms in all.
     `memory_limit` is the most bytes that those launches take together, by `memory_analysis()`.
+    With `inline=False`, nothing is ever launched or waited for on a caller's thread, and every
+    awaited call suspends.
 
     Use it with `async with` or `with`. Leaving normally finishes all accepted jobs. Leaving by an
     exception cancels the queued jobs and waits for the running ones; after Ctrl-C, `SystemExit` or
@@ -56,13 +59,15 @@ class Runtime:
         self,
         devices: Iterable[Device] | None = None,
         *,
-        max_in_flight: int = 2,
+        max_in_flight: int | None = None,
         memory_limit: int | None = None,
         inline: bool = True,
     ) -> None:
         if not isinstance(inline, bool):
             raise unexpected("inline", "True or False", inline)
-        max_in_flight = checked_int("max_in_flight", max_in_flight, least=1, most=_MOST_IN_FLIGHT)
+        if max_in_flight is not None:
+            checked_int("max_in_flight", max_in_flight, least=1, most=_MOST_IN_FLIGHT)
+            max_in_flight = int(max_in_flight)
         self._memory_limit = (
             0 if memory_limit is None else checked_int("memory_limit", memory_limit, least=1)
         )

@@ -141,15 +141,12 @@ class Signature:
         values = self.check(_with_stand_ins(tuple(args)), flat)
         return Chained(values) if Promise in map(type, values) else values
 
-    def accept(self, indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    def accept(self, indices: Sequence[int], values: list[Any]) -> list[Any]:
         """Convert the leaves that promises stood for. `indices` may run over several rows."""
-        leaves = self._leaves
-        return [
-            value  # The promise had its type.
-            if type(value) is self._device_array and not value.is_deleted()
-            else _convert(leaves[index % len(leaves)], value)
-            for index, value in zip(indices, values, strict=True)
-        ]
+        if set(map(type, values)) == {self._device_array}:  # The promises had their types.
+            return values
+        leaves, pairs = self._leaves, zip(indices, values, strict=True)
+        return [_convert(leaves[index % len(leaves)], value) for index, value in pairs]
 
     def check_item(self, item: Any) -> list[Any]:
         """`check` for an item of a stream, which is the one argument or a tuple of them."""
@@ -173,9 +170,10 @@ class Signature:
             raise InvalidArgument(f"{name}: {error}") from None
 
     def check_still_alive(self, values: list[Any]) -> None:
-        for value, leaf in zip(values, self._leaves, strict=True):
-            if type(value) not in (ndarray, Promise) and value.is_deleted():
-                raise leaf.mismatch(_DELETED)
+        for value in values:
+            if type(value) is DeviceArray and value.is_deleted():
+                index = next(i for i, each in enumerate(values) if each is value)
+                raise self._leaves[index].mismatch(_DELETED)
 
     def _flatten(self, args: Sequence[Any]) -> list[Any]:
         if not self._is_usable:

@@ -40,7 +40,7 @@ _TEXT_FILE: dict[str, Any] = {"is_flag": False, "flag_value": outputs.STDOUT, "m
 @click.option("--timeout", help="Of each call.", **SECONDS)
 @click.option("--seed", default="0", help="Of the arrival times.", **INTEGER)
 @click.option("--loop", type=click.Choice(["asyncio", "uvloop", "trio"]), default="asyncio")
-@click.option("--max-in-flight", default="2", help="Launches that a device holds.", **INTEGER)
+@click.option("--max-in-flight", help="Launches that a device holds.", **INTEGER)
 @click.option("--max-queued", help="[default: 1024, or the most callers]", **INTEGER)
 @click.option("--baseline", is_flag=True, help="Also measure blocking jit and to_thread.")
 @click.option("--json", help="Save the report, or with no FILE print it.", **_TEXT_FILE)
@@ -53,7 +53,7 @@ def bench(
     *,
     seed: int,
     loop: str,
-    max_in_flight: int,
+    max_in_flight: int | None,
     max_queued: int | None,
     baseline: bool,
     json: str | None,

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Callable
 
 from .._futures import Callbacks, run_all
 from .launch import Launch
 from .workers import Workers
 
+# Launches this short are bound by the GIL, and more threads would only fight over it.
+_BRIEF_SECONDS = 250e-6
+_WATCH_SECONDS = 2e-3
+
 
 class Crew:
     """Owns the launches that have their slots and no thread yet.
 
     A thread takes launch after launch, and sleeps only when none is left. Any launch may block, so
-    whoever takes one and leaves others calls one more thread, which does the same.
+    whoever takes one and leaves others calls one more thread, which does the same. But for brief
+    launches that thread only stands by, and steps in if they turn out not to be.
     """
 
     def __init__(
@@ -27,6 +33,8 @@ class Crew:
         self._workers, self._issued, self._finish = workers, issued, finish
         # Whoever sets this sees to it that a thread clears it, and then looks at `ready`.
         self._is_coming = False
+        self._is_on_a_brief_one = self._has_stand_by = False
+        self._taken = 0
         self._lines: dict[int, collections.deque[Launch]] = collections.defaultdict(
             collections.deque
         )
@@ -57,17 +65,46 @@ class Crew:
 
     def call(self, again: bool = False) -> None:
         """See to it that a thread comes for what is ready. `again` after a call was broken off."""
-        if self.ready and (again or not self._is_coming):
+        if not self.ready:
+            return
+        if again or not self._is_coming:
             self._is_coming = True
             self._workers.start(self._work)
+        elif self._is_on_a_brief_one and not self._has_stand_by:
+            self._has_stand_by = True
+            self._workers.start(self._stand_by)
+
+    def expect(self) -> None:
+        """A launch is about to be ready. A thread takes as long to wake as a job to be admitted."""
+        if not self._is_coming:
+            try:
+                self._is_coming = True
+                self._workers.start(self._work)
+            except BaseException:  # Ctrl-C.
+                self._is_coming = False
+                self.call()
+                raise
+
+    def _stand_by(self) -> None:
+        while True:
+            before = self._taken
+            time.sleep(_WATCH_SECONDS)
+            if (self._taken - before) * _BRIEF_SECONDS < _WATCH_SECONDS:
+                break
+        self._has_stand_by = False
+        self._work()
 
     def _work(self) -> None:
         while True:
-            self._is_coming = False
+            self._is_coming = self._is_on_a_brief_one = False
             try:
                 launch = self.ready.popleft()
             except IndexError:
                 return
+            self._taken += 1
+            if launch.variant.speed.lately < _BRIEF_SECONDS:
+                self._is_on_a_brief_one = True  # First: `call` reads them in the other order.
+                self._is_coming = True
             self.call()
             if not launch.began and launch.error is None:
                 launch.issue()
@@ -75,8 +112,10 @@ class Crew:
                 self._issued(launch)
             launch.collect()
             self._is_coming = True  # This thread takes what its launch makes room for.
-            callbacks = self._finish(launch)
-            del launch
+            loop = launch.jobs[0].loop  # Woken now, it is up when the launch has been counted.
+            callbacks = [] if loop is None else loop.arm()
+            callbacks += self._finish(launch)
+            del launch, loop
             if callbacks:  # They may block, even on the next job.
                 self._is_coming = False
                 self.call()

@@ -65,7 +65,7 @@ class Dispatcher:
         self._donations = Donations(self._pending)
         self.visitors = Visitors(self._lock, scheduler, self._donations)
         self.visitors.welcome_from = -inf if inline else inf
-        self._crew = Crew(self.workers, self.issued, self.finish)
+        self.crew = Crew(self.workers, self.issued, self.finish)
         self._alarm = Alarm(self.workers, self._ring)
         self._news: list[Job | Dependent] = []  # For the current pass to `tell`.
         # Jobs with ordered effects, in order. Only the first is in a queue or running.
@@ -131,7 +131,7 @@ class Dispatcher:
 
     def issued(self, launch: Launch) -> None:
         """It has reached XLA, so those in line behind it may."""
-        self._on_a_worker(self._pass(lambda now: self._crew.leave_line(launch)))
+        self._on_a_worker(self._pass(lambda now: self.crew.leave_line(launch)))
 
     def let_drain(self, now: float) -> bool:
         """Pause for a moment if only a few quick jobs are pending. True if they have all ended.
@@ -214,7 +214,7 @@ class Dispatcher:
                 self._hand_over(now, self.polled)
         callbacks = tell(news)
         if is_first:  # A system with no thread to give ends up here again.
-            self._crew.call(again=True)
+            self.crew.call(again=True)
         self._stop()
         self.ended.settle()
         run_all(callbacks)
@@ -251,8 +251,8 @@ class Dispatcher:
                 taker = change(now, *args)
                 alarm = inf if self._given_up else self._advance(now, taker)
                 drained = self.closed is not None and self.is_drained()
-            if self._crew.ready:
-                self._crew.call()
+            if self.crew.ready:
+                self.crew.call()
             callbacks = tell(news, here) if news else []
             if drained:
                 self._stop()
@@ -344,7 +344,7 @@ class Dispatcher:
         launch.on_caller = False
         del self.in_flight[launch]
         if launch.in_line:
-            self._crew.leave_line(launch)
+            self.crew.leave_line(launch)
         for jobs, error in launch.conclude(self.scheduler, now):
             self._end(jobs, error, now)
         for recorder in self.visitors.recorders:
@@ -388,12 +388,12 @@ class Dispatcher:
             for seat in launched:
                 launch = seat.form()
                 self.in_flight[launch] = None
-                if not self._crew.line_up(launch):
+                if not self.crew.line_up(launch):
                     continue
                 if taker is not None and taker.launch is None and self._suits(launch, taker, now):
                     taker.launch, launch.on_caller = launch, True
                 else:
-                    self._crew.ready.append(launch)
+                    self.crew.ready.append(launch)
             if not expired:
                 break
             for job in expired:  # Each may queue a job that waited for it.
@@ -433,14 +433,14 @@ class Dispatcher:
             visitors.booked[id(visit)] = launch = job.launch = job.form()
             launch.on_caller = True
             self.in_flight[launch] = None
-            self._crew.line_up(launch)
+            self.crew.line_up(launch)
 
     def _hand_over(self, now: float, launch: Launch) -> None:
         if self.polled is launch:
             self.polled = None
         if launch.on_caller:
             launch.on_caller = False
-            self._crew.ready.append(launch)
+            self.crew.ready.append(launch)
 
     def _end_turn(self, now: float, job: Job, may_take: bool) -> Job | None:
         job.gathers = False

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from .._devices.launchers import Launcher
 from .._loops import Loop
-from .._scheduler import Scheduler
+from .._scheduler import Flow, Scheduler
 from .._telemetry.meters import MOST_SAMPLES, Recorder
 from .donations import Donations
 from .job import Job, Terms
@@ -46,9 +46,11 @@ class Route:
     launcher: Launcher
     new_job: Callable[[list[Any], Terms, float, Loop | None], Job]
     mask: int = dataclasses.field(init=False)
+    flow: Flow = dataclasses.field(init=False)
     times: list[float] = dataclasses.field(default_factory=list)  # For `Scheduler.count`.
 
     def __post_init__(self) -> None:
+        self.flow = self.variant.queue.flow
         self.mask = sum(1 << device for device in self.devices)
 
 
@@ -66,7 +68,7 @@ class Visitors:
         self.visit: Visit | None = None
         self.booked: dict[int, Launch] = {}  # By the id of the visit, until its caller asks.
         # Not the routes, which would keep a deleted executable's programs.
-        self.uncounted: list[tuple[Any, tuple[int, ...], list[float]]] = []
+        self.uncounted: list[tuple[Flow, tuple[int, ...], list[float]]] = []
         self._lock, self._scheduler, self._donations = lock, scheduler, donations
 
     def enter(self, visit: Visit) -> bool:
@@ -78,7 +80,7 @@ class Visitors:
                 self.visit is not None  # Another thread's.
                 or start < self.welcome_from
                 or self._scheduler.open_at[0] & route.mask != route.mask
-                or (flow := variant.queue.flow).queued >= flow.max_queued
+                or route.flow.queued >= route.flow.max_queued
                 or (
                     (variant.donates or donations.donated)
                     and donations.check(variant, values).spared
@@ -96,7 +98,7 @@ class Visitors:
             if self.visit is not visit or self.recorders:
                 return False
             if not times:
-                self.uncounted.append((route.variant.queue.flow, route.devices, times))
+                self.uncounted.append((route.flow, route.devices, times))
             # No call between these two, and so no place for Ctrl-C.
             self.visit = None
             times += (arrived, start, now)

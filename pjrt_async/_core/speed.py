@@ -12,6 +12,8 @@ from .._programs import Program
 _HOLD_SECONDS = 200e-6
 # jaxlib's work for each array holds the GIL, so a worker would take this from the loop too.
 _SECONDS_AN_ARRAY = 2e-6
+# A launch on several devices wakes a thread of XLA's for each.
+_SECONDS_A_DEVICE = 100e-6
 # After a pause this long the caches are cold. A launch then takes much longer, and so does a hop.
 _PAUSE_SECONDS = 2e-3
 _COLD_SECONDS = 800e-6
@@ -48,6 +50,7 @@ class Speed:
         "hold",
         "is_pure",
         "last_used",
+        "lately",
         "quick",
         "seconds",
         "strikes",
@@ -73,12 +76,14 @@ class Speed:
             cpu_dispatches_asynchronously() and cost.get("flops", 0) >= _SURELY_DISPATCHED_FLOPS
         )
         arrays = (len(program.parameters) + len(program.results)) * len(loaded.devices)
-        self.hold = _HOLD_SECONDS + arrays * _SECONDS_AN_ARRAY
+        waking = min((len(loaded.devices) - 1) * _SECONDS_A_DEVICE, _COLD_SECONDS)
+        self.hold = _HOLD_SECONDS + arrays * _SECONDS_AN_ARRAY + waking
         self.quick = self.bounded and small and len(loaded.devices) == 1  # It ends within `hold`.
         self.seconds = self.hold if self.quick else math.inf  # From its launch to its end.
         self.dispatches = False  # Whether its launch has been seen to return before it ends.
         self.strikes = 0
         self.last_used = -math.inf
+        self.lately = math.inf  # A low estimate of the last few runs, whatever their data.
 
     def patience(self, now: float) -> float:
         """How long a caller may keep its loop for a launch that begins now."""
@@ -90,7 +95,7 @@ class Speed:
 
     def note_run(self, launching: float, seconds: float, now: float) -> None:
         """A launch has succeeded. A failed one may have ended early, and proves nothing."""
-        self.last_used = now
+        self.last_used, self.lately = now, min(seconds, self.lately * 1.5)
         if self.bounded:
             if self._can_dispatch and launching <= self.hold + _COLD_SECONDS:
                 self.dispatches = True

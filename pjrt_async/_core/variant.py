@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,10 +74,11 @@ def result_type(tree: Any, results: Sequence[Tensor], shapes: Sequence[Shape]) -
     """Of `results` with the given stored `shapes`, as `tree` or, without one, as a list."""
     dtypes = [tensor.jax_dtype for tensor in results]
     leaves = [tensor.seen_with(shape) for tensor, shape in zip(results, shapes, strict=True)]
-    build = list if tree is None else tree.unflatten
+    build: Any = list if tree is None else tree.unflatten
     tree = jax.tree.structure([0] * len(results)) if tree is None else tree
     if all(dtype is None for dtype in dtypes):
-        return ResultType(tree, leaves, build)
+        is_bare = tree == jax.tree.structure(0)
+        return ResultType(tree, leaves, operator.itemgetter(0) if is_bare else build)
     return ResultType(tree, leaves, lambda outputs: build(map(_as_jax_dtype, dtypes, outputs)))
 
 

@@ -33,6 +33,7 @@ block_until_ready: Callable[[Sequence[Array]], None] = _jax.batched_block_until_
 
 # XLA:CPU uses a host buffer as it is if it has this alignment, and otherwise copies it again.
 _ALIGNMENT = 64
+_SMALL_BYTES = 1 << 16
 _ZERO_COPY = _jax.HostBufferSemantics.ZERO_COPY
 _device_put = _jax.batched_device_put
 _DELETED_ARGUMENT = r"INVALID_ARGUMENT: Invalid buffer passed .*deleted or donated"
@@ -95,6 +96,23 @@ def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
         array = with_layout(array, usual)
     with jax.enable_x64(True):  # Otherwise 64-bit values are narrowed on the way.
         return jax.device_put(array, sharding, may_alias=False if copy else None)
+
+
+def small_ones_on_host(values: Sequence[Any]) -> list[Any]:
+    """With numpy copies of the small arrays that are ready on a CPU device.
+
+    XLA would copy them to another device on a thread of its own, at twenty times the cost.
+    """
+    return [
+        np.array(value)
+        if type(value) is DeviceArray
+        and not value.is_deleted()
+        and value.nbytes <= _SMALL_BYTES
+        and sharding_of(value).num_devices == 1
+        and value.is_ready()
+        else value
+        for value in values
+    ]
 
 
 def shards_of(array: Array) -> list[Array]:

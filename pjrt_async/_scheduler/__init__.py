@@ -1,7 +1,7 @@
 """Decides which job launches when, and where. It has no thread, clock, JAX or event loop."""
 
 from .batches import Batch, Group, Rows
-from .jobs import ENDED, HELD, QUEUED, RUNNING, Flow, Job
+from .jobs import ENDED, HELD, QUEUED, RUNNING, UNKNOWN_WORK, Flow, Job
 from .run_times import RunTimes
 from .scheduler import Scheduler
 
@@ -10,6 +10,7 @@ __all__ = [
     "HELD",
     "QUEUED",
     "RUNNING",
+    "UNKNOWN_WORK",
     "Batch",
     "Flow",
     "Group",

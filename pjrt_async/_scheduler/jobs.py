@@ -10,6 +10,8 @@ from .._telemetry.stats import Counters
 from .heap import Entry, Heap
 from .run_times import RunTimes
 
+UNKNOWN_WORK = 1 << 30
+
 
 class State(enum.Enum):
     HELD = enum.auto()  # Accepted, but not yet in a queue.
@@ -26,7 +28,7 @@ HELD, QUEUED, RUNNING, OVERDUE, ENDED = State
 class Flow(Counters):
     """An executable, as the scheduler sees it."""
 
-    __slots__ = ("cost", "flops", "lanes", "launch_bytes", "max_queued", "meter", "times")
+    __slots__ = ("cost", "flops", "lanes", "launch_bytes", "max_queued", "meter", "times", "work")
 
     def __init__(self, max_queued: int, launch_bytes: int = 0, flops: float = 0.0) -> None:
         super().__init__()
@@ -36,6 +38,7 @@ class Flow(Counters):
         self.launch_bytes = launch_bytes  # What one launch takes of each device's memory budget.
         self.lanes: dict[tuple[int, ...], Lane] = {}
         self.times = RunTimes()
+        self.work = UNKNOWN_WORK  # The microseconds that each launch is sure to take.
         self.cost = 0.0  # The device time that a launch is charged before it has been measured.
 
 
@@ -57,6 +60,7 @@ class Job:
         "priority",
         "state",
         "times",
+        "work",
         "finished",
         "group",
         "rows",
@@ -65,6 +69,7 @@ class Job:
     entry: Entry  # In its lane or group: [-priority, order of arrival, job].
     launched: float
     charged: float
+    work: int
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from .slots import Slots
 
 
 class Scheduler(Slots):
-    def __init__(self, num_devices: int, max_in_flight: int, memory_limit: int = 0) -> None:
+    def __init__(self, num_devices: int, max_in_flight: int | None, memory_limit: int = 0) -> None:
         super().__init__(num_devices, max_in_flight, memory_limit)
         self._deadlines = Heap[Job]()
         self._gathering = Heap[Group]()  # Groups that wait for more calls, by when they stop.
@@ -38,16 +38,17 @@ class Scheduler(Slots):
     def enqueue(self, job: Job, now: float) -> None:
         """Give a held job its place in the order, or have `advance` expire it as hopeless."""
         if job.deadline < inf:
+            self._queue_lone()
             lane = job.flow.lanes.get(job.devices)
             ahead = lane.jobs.size if lane is not None and job.priority <= lane.floor else 0
-            times, turns = job.times, ahead / self.slots_for(job.devices)
+            times, turns = job.times, ahead / self.slots_for(job.devices, job.flow.work)
             if times.refuses(now, job.deadline) or (
                 turns >= 1 and times.is_behind(now, job.deadline, turns)
             ):
                 self._give_up(job, now)
                 return
         job.state = QUEUED
-        self._add(job, next(self._serial))
+        self._add_alone_or_queue(job, next(self._serial))
 
     def enqueue_rows(self, call: Rows, now: float, loop: object = None) -> bool:
         """Like `enqueue`. If this gives True, the group gathers `loop`'s calls until `end_turn`."""
@@ -165,6 +166,9 @@ class Scheduler(Slots):
         if self._gathering.size:
             while (group := self._gathering.head()) and group.timer and group.timer[0] <= now:
                 self._review(group, now)
+        if self._lone is not None and (job := self._launch_lone(now)) is not None:
+            self._start(job, now)
+            launched.append(job)
         while self.waiting and (turn := self._next()) is not None:
             lane, job, devices = turn
             if isinstance(job, Batch):
@@ -203,7 +207,7 @@ class Scheduler(Slots):
         job.flow.queued += 1
         job.flow.launches += 1
         for device in job.devices:
-            self._take(job.flow, device, job.launched)
+            self._take(job, device, job.launched)
             self._refresh(device)
         if job.deadline < inf:
             self._set_alarm(job, job.deadline)

@@ -16,26 +16,34 @@ import itertools
 from math import inf
 
 from .heap import Entry, Heap
-from .jobs import Flow, Job, Lane
+from .jobs import UNKNOWN_WORK, Flow, Job, Lane
+
+# Without a `max_in_flight`, a device takes launches beyond the usual ones while all that it holds
+# are sure to end within this many microseconds. They keep it busy while threads wake.
+_USUAL_SLOTS, _MOST_SLOTS, _MOST_WORK = 2, 6, 5000
 
 
 class Slots:
-    def __init__(self, num_devices: int, max_in_flight: int, memory_limit: int) -> None:
+    def __init__(self, num_devices: int, max_in_flight: int | None, memory_limit: int) -> None:
         """No flow may have more `launch_bytes` than `memory_limit`."""
         self.load = [0] * num_devices
         self.room = [memory_limit] * num_devices
         self.launches = [0] * num_devices
         self.waiting = 0  # Jobs in lanes.
-        self._max_in_flight = max_in_flight
+        self._slots = max_in_flight or _USUAL_SLOTS  # For any launch.
+        self._most_slots = max_in_flight or _MOST_SLOTS
+        self._work = [0] * num_devices  # In flight.
         self._busy = [0.0] * num_devices  # Up to when each was last idle.
         self._busy_since = [0.0] * num_devices
         self._serial = itertools.count()
+        # A job that came while none waited, and its place. Most never have to enter a queue.
+        self._lone: tuple[Job, int] | None = None
         self._queues = [Heap[Lane]() for _ in range(num_devices)]
         self._portable = Heap[Lane]()
         # A device with a free slot offers it to the ticket that heads its queue...
         self._offered: dict[int, Entry] = {}
         # ...and, if its queue is empty, has its bit set in the mask for its load.
-        self.open_at = [(1 << num_devices) - 1] + [0] * max_in_flight
+        self.open_at = [(1 << num_devices) - 1] + [0] * self._most_slots
         # Tickets that have had an offer from all their devices. Some may have lost one.
         self._ready: list[Entry] = []
         # A lane's service is never behind its devices' clocks, so that idling earns no credit.
@@ -43,17 +51,57 @@ class Slots:
         self._latest_clock = 0.0
         self._last_finished = [(-inf, -inf)] * num_devices  # When it was launched, and ended.
 
-    def slots_for(self, devices: tuple[int, ...]) -> int:
+    def slots_for(self, devices: tuple[int, ...], work: int = UNKNOWN_WORK) -> int:
         """How many launches of one lane can be in flight."""
-        return self._max_in_flight * (1 if devices else len(self.load))
+        each = max(self._slots, min(self._most_slots, _MOST_WORK // work))
+        return each * (1 if devices else len(self.load))
 
     def busy_seconds(self, device: int, now: float) -> float:
         return self._busy[device] + (now - self._busy_since[device] if self.load[device] else 0)
 
-    def _add(self, job: Job, order: int) -> None:
+    def _add_alone_or_queue(self, job: Job, order: int) -> None:
+        if self.waiting:
+            self._add(job, order)
+        else:
+            self._lone, self.waiting = (job, order), 1
+
+    def _launch_lone(self, now: float) -> Job | None:
+        """What `_add`, `_next` and `_occupy` would do, if that is to launch it."""
+        assert self._lone is not None
+        job, devices = self._lone[0], None
+        flow = job.flow
+        if job.deadline >= now + job.times.least and not flow.launch_bytes:
+            if not job.devices:
+                devices = None if (d := self._least_open(job)) is None else (d,)
+            elif len(job.devices) == 1 and self._has_slot(job.devices[0], flow):
+                devices = job.devices
+        if devices is None:
+            self._queue_lone()
+            return None
+        self._lone, self.waiting = None, 0
+        lane = self._lane_of(job)
+        clock = self._clocks[devices[0]] if job.devices else self._latest_clock
+        if clock > lane.service:
+            lane.service = clock
+        self._charge(lane, job, devices, lane.service, now)
+        self.open_at[self.load[devices[0]]] |= 1 << devices[0]
+        return job
+
+    def _queue_lone(self) -> None:
+        if (lone := self._lone) is not None:
+            self._lone, self.waiting = None, 0
+            self._add(*lone)
+
+    def _lane_of(self, job: Job) -> Lane:
         lanes = job.flow.lanes
         if (lane := lanes.get(job.devices)) is None:
             lane = lanes[job.devices] = Lane(job.flow, job.devices)
+        return lane
+
+    def _add(self, job: Job, order: int) -> None:
+        if self._lone is not None:
+            self._queue_lone()
+        lane = self._lane_of(job)
         if not lane.jobs.size or job.priority < lane.floor:
             lane.floor = job.priority
         job.lane, job.entry = lane, [-job.priority, order, job]
@@ -63,6 +111,7 @@ class Slots:
             self._renew(lane)
 
     def _remove(self, job: Job) -> None:
+        self._queue_lone()
         lane = job.lane
         assert lane is not None
         lane.jobs.remove(job.entry)
@@ -78,7 +127,7 @@ class Slots:
         lane, device = self._portable.head(), None
         if lane is not None and (not ready or lane.ticket < ready[0]):
             device = self._least_loaded(lane)
-            if device is None and lane.flow.launch_bytes:
+            if device is None:
                 return None  # Later jobs could take each bit of room as it comes, for ever.
         if device is not None:
             devices = (device,)
@@ -95,7 +144,7 @@ class Slots:
         return lane, job, devices
 
     def _occupy(self, lane: Lane, job: Job, devices: tuple[int, ...], now: float) -> None:
-        flow, clocks, start = job.flow, self._clocks, lane.ticket[1]
+        clocks, start = self._clocks, lane.ticket[1]
         if job.lane is lane:
             lane.jobs.remove(job.entry)
             self.waiting -= 1
@@ -104,6 +153,15 @@ class Slots:
         if len(devices) > 1:
             start = max(start, *(clocks[device] for device in devices))
             lane.service = max(lane.service, start)
+        self._charge(lane, job, devices, start, now)
+        self._renew(lane)
+        if not lane.devices:
+            self._refresh(devices[0])
+
+    def _charge(
+        self, lane: Lane, job: Job, devices: tuple[int, ...], start: float, now: float
+    ) -> None:
+        flow, clocks = job.flow, self._clocks
         job.lane, job.devices, job.launched, job.charged = lane, devices, now, flow.cost
         lane.service += flow.cost
         flow.launches += 1
@@ -112,13 +170,19 @@ class Slots:
         for device in devices:
             if start > clocks[device]:
                 clocks[device] = start
-            self._take(flow, device, now)
-        self._renew(lane)
-        if not lane.devices:
-            self._refresh(devices[0])
+            self._take(job, device, now)
 
-    def _take(self, flow: Flow, device: int, now: float) -> None:
+    def _has_slot(self, device: int, flow: Flow) -> bool:
         load = self.load[device]
+        return flow.launch_bytes <= self.room[device] and (
+            load < self._slots
+            or (load < self._most_slots and self._work[device] + flow.work <= _MOST_WORK)
+        )
+
+    def _take(self, job: Job, device: int, now: float) -> None:
+        flow, load = job.flow, self.load[device]
+        job.work = flow.work
+        self._work[device] += job.work
         if not load:
             self._busy_since[device] = now
         self.launches[device] += 1
@@ -134,7 +198,7 @@ class Slots:
             if launched <= job.launched and ended > began:
                 began = ended
             self._last_finished[device] = (job.launched, now)
-            self._free(flow, device, now)
+            self._free(job, device, now)
         if lane is None:
             return
         lane.service += now - began - job.charged
@@ -145,8 +209,9 @@ class Slots:
                 self._clocks[device] = max(self._clocks[device], lane.service)
                 self._latest_clock = max(self._latest_clock, lane.service)
 
-    def _free(self, flow: Flow, device: int, now: float) -> None:
-        self.room[device] += flow.launch_bytes
+    def _free(self, job: Job, device: int, now: float) -> None:
+        self.room[device] += job.flow.launch_bytes
+        self._work[device] -= job.work
         self.open_at[self.load[device]] &= ~(1 << device)
         self.load[device] -= 1
         if not self.load[device]:
@@ -174,26 +239,36 @@ class Slots:
 
     def _least_loaded(self, lane: Lane) -> int | None:
         job = lane.jobs.head()
-        load, near, ticket = self.load, job.near if job else None, lane.ticket
-        if needed := lane.flow.launch_bytes:
+        assert job is not None
+        load, near, ticket = self.load, job.near, lane.ticket
+        if lane.flow.launch_bytes:
             candidates = [
                 d
                 for d, queue in enumerate(self._queues)
-                if load[d] < self._max_in_flight
-                and needed <= self.room[d]
+                if self._has_slot(d, lane.flow)
                 and ((head := queue.head()) is None or ticket < head.ticket)
             ]
+        elif not self._offered:
+            return self._least_open(job)
         else:
-            candidates = [d for d, other in self._offered.items() if ticket < other]
-            for mask in self.open_at[:-1]:
-                if mask:
-                    lowest = (mask & -mask).bit_length() - 1
-                    best = near if near is not None and mask >> near & 1 else lowest
-                    if not candidates:
-                        return best
-                    candidates.insert(0, best)  # In a tie, leave the waiting gang its device.
-                    break
+            candidates = [
+                d
+                for d, other in self._offered.items()
+                if ticket < other and self._has_slot(d, lane.flow)
+            ]
+            if (best := self._least_open(job)) is not None:
+                candidates.insert(0, best)  # In a tie, leave the waiting gang its device.
         return min(candidates, key=lambda d: (load[d], d != near)) if candidates else None
+
+    def _least_open(self, job: Job) -> int | None:
+        """Of the devices that no other job waits for."""
+        near = job.near
+        for load, mask in enumerate(self.open_at):
+            if mask:
+                is_near = near is not None and mask >> near & 1
+                device = (mask & -mask).bit_length() - 1 if near is None or not is_near else near
+                return device if load < self._slots or self._has_slot(device, job.flow) else None
+        return None
 
     def _refresh(self, device: int) -> None:
         """Bring `_offered`, `open_at` and `_ready` up to date with one device."""
@@ -202,7 +277,7 @@ class Slots:
             self.open_at[load] |= 1 << device
         else:
             self.open_at[load] &= ~(1 << device)
-            if load < self._max_in_flight and lane.flow.launch_bytes <= self.room[device]:
+            if self._has_slot(device, lane.flow):
                 ticket = lane.ticket
         previous = self._offered.get(device)
         if ticket is previous:

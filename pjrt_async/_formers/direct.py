@@ -1,0 +1,143 @@
+"""The way in for calls that are not batched, and the fast path: a launch by the caller itself."""
+
+from __future__ import annotations
+
+from math import inf
+from time import monotonic
+from typing import Any
+
+from .._arguments.signature import Chained, Signature
+from .._assignment import Fleet
+from .._core import Dispatcher, Job, Launch, Route, Terms, Variant, as_error
+from .._core.inline import Visit, hold_until
+from .._errors import ExecutionError
+from .._futures import ResultType
+from .._loops import Loop
+from .._pjrt.arrays import Array, block_until_ready
+from .._pjrt.profiler import call_named, is_profiling
+from .whole import WholeJobs
+
+
+class WholeFormer:
+    """Owns a variant's routes, and chooses between a visit and the queue."""
+
+    def __init__(
+        self, variant: Variant, signature: Signature, fleet: Fleet, dispatcher: Dispatcher
+    ) -> None:
+        self._jobs = jobs = WholeJobs(variant, fleet)
+        self._variant, self._signature, self._dispatcher = variant, signature, dispatcher
+        self._speed, self._times = variant.speed, variant.queue.flow.times
+        self._visitors, self._open_at = dispatcher.visitors, dispatcher.scheduler.open_at
+        self._routes = {  # By their first device.
+            devices[0]: Route(variant, devices, launcher, jobs.new)
+            for devices, launcher in variant.launchers.items()
+        }
+        self._only_route = None if jobs.has_choice else next(iter(self._routes.values()), None)
+
+    def result_type(self, terms: Terms) -> ResultType:
+        return self._jobs.types[terms.flat]
+
+    def new_job(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
+        job = self._jobs.new(values, terms, arrived, loop)
+        if type(values) is Chained:
+            job.signature = self._signature
+        return job
+
+    def start(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Any:
+        """The job, once it has been admitted; or its result, if that came at once.
+
+        A tiny program takes 5 µs, so each call of a function here costs it 2%.
+        """
+        speed, visitors, start = self._speed, self._visitors, monotonic()
+        if (
+            not (speed.quick or speed.suits_a_caller(start, not self._dispatcher.in_flight))
+            or type(values) is Chained
+            or start < visitors.welcome_from
+            or start + self._times.least >= arrived + terms.timeout
+        ):
+            return self._admit(values, terms, arrived, loop)
+        if (route := self._only_route) is None:
+            device = terms.devices[0] if terms.devices else self._jobs.home(values)[0]
+            if device is None:
+                idle = self._open_at[0]
+                device = 0 if idle & 1 or not idle else (idle & -idle).bit_length() - 1
+            route = self._routes[device]
+
+        visit: Visit = (route, values, terms, arrived, loop, start)
+        try:
+            if not visitors.enter(visit):
+                if loop and speed.quick and self._dispatcher.let_drain(start):
+                    return self.start(values, terms, arrived, loop)
+                return self._admit(values, terms, arrived, loop)
+            launch = route.launcher.quick[1 if terms.devices else 0]
+            if (weights := self._variant.weights) is not None:
+                values = weights.current.installed[route.launcher] + values
+            if is_profiling():
+                outputs = call_named(self._variant.queue.name, launch, *values)
+            else:
+                outputs = launch(*values)
+            if outputs is None:  # A value has to be moved first.
+                return self._go_on(visit)
+            if not (outputs[0].is_ready() or self._hold(outputs, visit)):
+                return self._go_on(visit, outputs)
+            block_until_ready(outputs)  # A failed result is ready too; this raises.
+            now = monotonic()
+            if now - start > speed.hold or speed.strikes or not speed.quick:
+                self._note_time(start, now)
+            speed.last_used = now
+            if visitors.leave(visit, now):
+                return self._jobs.types[terms.flat].present(outputs)
+            return self._go_on(visit, outputs)
+        except BaseException as error:
+            if visitors.visit is not visit and id(visit) not in visitors.booked:
+                raise  # A refusal, or Ctrl-C before or after the visit.
+            if isinstance(error, Exception):
+                return self._go_on(visit, failure=error)
+            self._go_on(visit, failure=ExecutionError(repr(error)))
+            raise
+
+    def _admit(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
+        dispatcher = self._dispatcher
+        if not dispatcher.in_flight and type(values) is not Chained and not dispatcher.closed:
+            dispatcher.crew.expect()
+        dispatcher.admit(job := self.new_job(values, terms, arrived, loop))
+        return job
+
+    def _hold(self, outputs: list[Array], visit: Visit) -> bool:
+        """Wait for a launch that has not ended at once, if it is about to."""
+        _, _, terms, arrived, loop, start = visit
+        speed, launched = self._speed, monotonic()
+        patience = speed.patience(start)
+        waits = loop is not None and speed.seconds <= patience
+        give_up = min(launched + patience, arrived + terms.timeout)
+        if waits and hold_until(outputs[0].is_ready, give_up):
+            return True
+        speed.note_hold(monotonic() - start, start, waits)
+        self._visitors.note_launch(self._variant.queue.name, launched - start, False)
+        return False
+
+    def _note_time(self, start: float, now: float) -> None:
+        self._speed.note_hold(now - start, start, True)
+        self._speed.note_run(inf, now - start, now)
+        self._visitors.note_launch(self._variant.queue.name, now - start, True)
+
+    def _go_on(
+        self, visit: Visit, outputs: list[Array] | None = None, failure: Exception | None = None
+    ) -> Job:
+        """Make an ordinary job of a visit: one that ends here, is polled, or goes to a worker."""
+        dispatcher, (_, _, _, _, loop, start) = self._dispatcher, visit
+        launch: Launch = dispatcher.book(visit)
+        (job,) = launch.jobs
+        if launch.on_caller:  # Or Ctrl-C has brought us here a second time.
+            if outputs is not None or failure is not None:
+                launch.began, launch.launching = start, inf
+                launch.outputs, launch.error = outputs, as_error(failure) if failure else None
+            if launch.began and launch.is_ready():
+                launch.collect()
+                dispatcher.finish_here(launch, loop)
+            elif loop is None or not launch.began:
+                dispatcher.hand_over(launch)
+        if not launch.on_caller:
+            job.launch = None
+        del self._visitors.booked[id(visit)]
+        return job
