@@ -51,7 +51,7 @@ class Loop(abc.ABC):
         self.slice_end = 0.0
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._armed = False
-        self._yielding = 0
+        self.yielding = 0  # Tasks whose slices were spent, and that will go on with a call.
         # anyio.lowlevel's functions look the backend up on each call, which is most of their cost.
         self._backend = backend = anyio.lowlevel.current_token().backend_class
         self.give_way = backend.checkpoint
@@ -105,13 +105,13 @@ class Loop(abc.ABC):
                 yield self._calls.popleft()
 
     async def yield_and_renew(self, task: object) -> None:
-        self._yielding += 1
+        self.yielding += 1
         try:
             await self.give_way()
         finally:
-            self._yielding -= 1
+            self.yielding -= 1
         self.slice_owner = id(task)
-        self.slice_end = monotonic() + min(_SLICE_SECONDS, _TURN_SECONDS / (self._yielding + 1))
+        self.slice_end = monotonic() + min(_SLICE_SECONDS, _TURN_SECONDS / (self.yielding + 1))
 
     def is_closed(self) -> bool:
         """Whether it has ended without making the calls that it was woken for. Trio makes them."""

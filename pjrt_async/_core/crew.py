@@ -111,7 +111,8 @@ class Crew:
             if launch.in_line and not launch.is_ready():
                 self._issued(launch)
             launch.collect()
-            self._is_coming = True  # This thread takes what its launch makes room for.
+            # This thread takes what its launch makes room for.
+            self._is_coming, self._is_on_a_brief_one = True, False
             loop = launch.jobs[0].loop  # Woken now, it is up when the launch has been counted.
             callbacks = [] if loop is None else loop.arm()
             callbacks += self._finish(launch)

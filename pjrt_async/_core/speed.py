@@ -78,8 +78,8 @@ class Speed:
         arrays = (len(program.parameters) + len(program.results)) * len(loaded.devices)
         waking = min((len(loaded.devices) - 1) * _SECONDS_A_DEVICE, _COLD_SECONDS)
         self.hold = _HOLD_SECONDS + arrays * _SECONDS_AN_ARRAY + waking
-        self.quick = self.bounded and small and len(loaded.devices) == 1  # It ends within `hold`.
-        self.seconds = self.hold if self.quick else math.inf  # From its launch to its end.
+        self.quick = self.bounded and small and len(loaded.devices) == 1  # It beats a hop.
+        self.seconds = _HOLD_SECONDS if self.quick else math.inf  # From its launch to its end.
         self.dispatches = False  # Whether its launch has been seen to return before it ends.
         self.strikes = 0
         self.last_used = -math.inf
@@ -100,7 +100,7 @@ class Speed:
             if self._can_dispatch and launching <= self.hold + _COLD_SECONDS:
                 self.dispatches = True
             if seconds < self.seconds:
-                self.seconds, self.quick = seconds, seconds <= self.hold
+                self.seconds, self.quick = seconds, seconds <= _HOLD_SECONDS
 
     def note_hold(self, seconds: float, began: float, waited: bool) -> None:
         """A caller has been held, by the launch alone unless it `waited` for the result too."""

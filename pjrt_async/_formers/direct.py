@@ -50,7 +50,7 @@ class WholeFormer:
         """
         speed, visitors, start = self._speed, self._visitors, monotonic()
         if (
-            not (speed.quick or speed.suits_a_caller(start, not self._dispatcher.in_flight))
+            not (speed.quick or speed.suits_a_caller(start, self._is_alone(loop)))
             or type(values) is Chained
             or start < visitors.welcome_from
             or start + self._times.least >= arrived + terms.timeout
@@ -95,6 +95,9 @@ class WholeFormer:
                 return self._go_on(visit, failure=error)
             self._go_on(visit, failure=ExecutionError(repr(error)))
             raise
+
+    def _is_alone(self, loop: Loop | None) -> bool:
+        return not self._dispatcher.in_flight and not (loop and loop.yielding)
 
     def _admit(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
         dispatcher = self._dispatcher
