@@ -83,6 +83,21 @@ class Dispatcher:
         """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed."""
         self._on_a_worker(self._pass(self._admit, job, conditions))
 
+    def join(self, job: Job) -> bool:
+        """`admit`, if the job's rows can be added to a batch that its loop is gathering.
+
+        That decides nothing, so it needs no pass, which would double the cost of a call.
+        """
+        try:
+            with self._lock:
+                if self.closed is not None or not self.scheduler.join(job, job.loop):  # type: ignore[arg-type]
+                    return False
+                self._pending[job] = None
+        except BaseException as error:
+            self._break_off(error, [])
+            raise
+        return True
+
     def release(self, input_: Input, values: list[Any]) -> Callbacks:
         """One of a job's conditions has been met. `values` replace its promises."""
         return self._pass(self._release, input_, values)
@@ -261,10 +276,13 @@ class Dispatcher:
         except Error:  # A refusal, which has changed nothing.
             raise
         except BaseException as error:
-            # Python raises Ctrl-C after any call, so there is no telling what is half done.
-            self.give_up(f"{type(error).__name__} came in the middle of scheduling", news)
+            self._break_off(error, news)
             raise
         return callbacks
+
+    def _break_off(self, error: BaseException, news: list[Job | Dependent]) -> None:
+        """Python raises Ctrl-C after any call, so there is no telling what is half done."""
+        self.give_up(f"{type(error).__name__} came in the middle of scheduling", news)
 
     def _on_a_worker(self, callbacks: Callbacks) -> None:
         """Other callers' callbacks may block, and must not hold up this thread."""

@@ -103,7 +103,9 @@ class RowsFormer:
         else:
             job.loop, job.place = loop, loop.new_place()
         if on_host:
-            self._dispatcher.admit(job)
+            may_join = loop is not None and group.turn is loop and terms.timeout == inf
+            if not (may_join and self._dispatcher.join(job)):
+                self._dispatcher.admit(job)
             return job
         if type(values) is Chained:
             job.signature = self._signature
