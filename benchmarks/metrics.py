@@ -18,9 +18,9 @@ import common
 import jax
 import numpy as np
 import prometheus_client
+from pjrt_async._telemetry.meters import MOST_SAMPLES, SECONDS
 
 import pjrt_async as pa
-from pjrt_async._meters import MOST_SAMPLES, SECONDS
 from pjrt_async._scheduler import Flow, Scheduler
 
 X = np.ones(4, np.float32)
@@ -31,38 +31,21 @@ def add_one(x):
 
 
 def count_in_the_runtime(jobs):
-    """The runtime has no switch for counting, so this repeats its statements on its objects."""
-    flow = Flow(1, 0, 4.0)
-    for arrived, launched, now in jobs:
-        flow.submitted += 1
-        flow.running += 1
-        flow.launches += 1
-        meter = flow.meter
-        meter.queue.samples.append(launched - arrived)
-        meter.execute.samples.append(now - launched)
-        (samples := meter.job.samples).append(now - arrived)
-        if len(samples) > MOST_SAMPLES:
-            meter.fold()
-        flow.running -= 1
-        flow.succeeded += 1
-        meter.flops += flow.flops
-        meter.wake.samples.append(time.monotonic() - now)
-
-
-def count_and_schedule(jobs):
-    """The real code of a call that never suspends, which also takes a slot and gives it back."""
-    flow, scheduler = Flow(1, 0, 4.0), Scheduler(1, 2)
-    for arrived, launched, now in jobs:
-        device = scheduler.borrow(flow, None, launched)
-        scheduler.give_back(flow, device, True, arrived, launched, now)
+    """What a call on the fast path leaves behind, and the real code that counts it."""
+    flow, scheduler, times = Flow(1, 0, 4.0), Scheduler(1, 2), []
+    for job in jobs:
+        times += job
+        if len(times) >= 3 * MOST_SAMPLES:
+            scheduler.count(flow, (0,), times)
+            times.clear()
 
 
 def count_in_prometheus_client(jobs):
     submitted, launches, succeeded, flops = (
         prometheus_client.Counter(name, "", registry=None) for name in "abcd"
     )
-    queue, execute, job, wake = (
-        prometheus_client.Histogram(name, "", buckets=SECONDS, registry=None) for name in "efgh"
+    queue, execute, job = (
+        prometheus_client.Histogram(name, "", buckets=SECONDS, registry=None) for name in "efg"
     )
     running = prometheus_client.Gauge("i", "", registry=None)
     for arrived, launched, now in jobs:
@@ -75,7 +58,6 @@ def count_in_prometheus_client(jobs):
         running.dec()
         succeeded.inc()
         flops.inc(4.0)
-        wake.observe(now - launched)
 
 
 def counting(rounds):
@@ -90,8 +72,7 @@ def counting(rounds):
 
     common.print_header("For each job", "µs")
     for title, work in {
-        "Counting, with the time to wake": count_in_the_runtime,
-        "Counting and scheduling a short call": count_and_schedule,
+        "Counting a short call": count_in_the_runtime,
         "The same counts in prometheus-client": count_in_prometheus_client,
         "A blocking tiny `jit` call": call_jit,
     }.items():

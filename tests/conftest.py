@@ -12,6 +12,8 @@ import pytest
 from support import SLOW_STEP, Gate
 
 import pjrt_async as pa
+from pjrt_async._core.inline import Visitors
+from pjrt_async._core.speed import Speed
 
 # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,3 +74,37 @@ def gate(rt, one_slot):
     made = Gate()
     yield made
     made.open()
+
+
+@pytest.fixture
+def cut_in(monkeypatch):
+    """Does what another thread might, just before or after the next call of a function."""
+    owed = []
+
+    def arrange(owner, name, *, before=None, after=None):
+        original = getattr(owner, name)
+
+        def interrupted(*args, **settings):
+            try:
+                owed.remove(interrupted)
+            except ValueError:
+                return original(*args, **settings)
+            if before is not None:
+                before()
+            result = original(*args, **settings)
+            if after is not None:
+                after()
+            return result
+
+        owed.append(interrupted)
+        monkeypatch.setattr(owner, name, interrupted)
+
+    yield arrange
+    assert not owed, "the window never opened"
+
+
+@pytest.fixture
+def steady_machine(monkeypatch):
+    """On a busy one, slow launches would take a program off the fast path."""
+    monkeypatch.setattr(Speed, "note_hold", lambda *_: None)
+    monkeypatch.setattr(Visitors, "note_launch", lambda *_: None)

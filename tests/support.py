@@ -173,6 +173,10 @@ class Gate:
         self._flags[:] = 0
         self._open.clear()
 
+    def hold(self):
+        """Keep this thread until the gate opens."""
+        self._pass(X)
+
     def wait_for_entry(self):
         assert self._entered.acquire(timeout=PATIENCE)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 from .._futures import Callbacks, run_all
 from .launch import Launch
@@ -15,6 +15,11 @@ _BRIEF_SECONDS = 250e-6
 _WATCH_SECONDS = 2e-3
 
 
+class Doors(Protocol):
+    def issued(self, launch: Launch) -> None: ...
+    def finish(self, launch: Launch) -> Callbacks: ...
+
+
 class Crew:
     """Owns the launches that have their slots and no thread yet.
 
@@ -23,14 +28,9 @@ class Crew:
     launches that thread only stands by, and steps in if they turn out not to be.
     """
 
-    def __init__(
-        self,
-        workers: Workers,
-        issued: Callable[[Launch], None],
-        finish: Callable[[Launch], Callbacks],
-    ) -> None:
+    def __init__(self, workers: Workers, doors: Doors) -> None:
         self.ready: collections.deque[Launch] = collections.deque()
-        self._workers, self._issued, self._finish = workers, issued, finish
+        self._workers, self._doors = workers, doors
         # Whoever sets this sees to it that a thread clears it, and then looks at `ready`.
         self._is_coming = False
         self._is_on_a_brief_one = self._has_stand_by = False
@@ -77,13 +77,13 @@ class Crew:
     def expect(self) -> None:
         """A launch is about to be ready. A thread takes as long to wake as a job to be admitted."""
         if not self._is_coming:
+            is_awake, self._is_coming = False, True
             try:
-                self._is_coming = True
-                self._workers.start(self._work)
-            except BaseException:  # Ctrl-C.
-                self._is_coming = False
-                self.call()
-                raise
+                is_awake = self._workers.wake(self._work)
+            finally:
+                if not is_awake:
+                    self._is_coming = False
+                    self.call()
 
     def _stand_by(self) -> None:
         while True:
@@ -109,13 +109,13 @@ class Crew:
             if not launch.began and launch.error is None:
                 launch.issue()
             if launch.in_line and not launch.is_ready():
-                self._issued(launch)
+                self._doors.issued(launch)
             launch.collect()
             # This thread takes what its launch makes room for.
             self._is_coming, self._is_on_a_brief_one = True, False
             loop = launch.jobs[0].loop  # Woken now, it is up when the launch has been counted.
             callbacks = [] if loop is None else loop.arm()
-            callbacks += self._finish(launch)
+            callbacks += self._doors.finish(launch)
             del launch, loop
             if callbacks:  # They may block, even on the next job.
                 self._is_coming = False

@@ -12,7 +12,6 @@ import contextlib
 import functools
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
@@ -22,7 +21,7 @@ from .._errors import DeadlineExceeded, Error, JobCancelled, QueueFull, RuntimeC
 from .._futures import Callbacks, Dependent, Outcome, run_all
 from .._loops import Loop, uninterrupted
 from .._scheduler import ENDED, HELD, Flow, Rows, Scheduler
-from .alarm import Alarm
+from .alarm import Alarm, Patrol
 from .crew import Crew
 from .donations import Claim, Donations
 from .inline import Visit, Visitors
@@ -34,11 +33,6 @@ from .workers import Workers
 T = TypeVar("T")
 
 _logger = logging.getLogger("pjrt_async")
-
-# A launch that has run for this long is logged.
-LONG_LAUNCH_SECONDS = 60.0
-# See `let_drain`.
-_MOST_TO_DRAIN, _DRAIN_STEP_SECONDS, _DRAIN_STEPS, _DRAIN_RETRY_SECONDS = 128, 200e-6, 10, 0.02
 
 _COUNTED_AS: dict[type[Error], str] = {
     JobCancelled: "cancelled",
@@ -63,25 +57,24 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._pending: dict[Job, None] = {}
         self._donations = Donations(self._pending)
-        self.visitors = Visitors(self._lock, scheduler, self._donations)
-        self.visitors.welcome_from = -inf if inline else inf
-        self.crew = Crew(self.workers, self.issued, self.finish)
-        self._alarm = Alarm(self.workers, self._ring)
+        self.visitors = Visitors(self._lock, scheduler, self._donations, self._pending)
+        if not inline:
+            self.visitors.welcome_from = inf
+        self.crew = Crew(self.workers, self)
+        self._alarm = Alarm(self.workers, self.tick)
+        self._patrol = Patrol(self.in_flight)
         self._news: list[Job | Dependent] = []  # For the current pass to `tell`.
         # Jobs with ordered effects, in order. Only the first is in a queue or running.
         self._ordered: collections.OrderedDict[Job, None] = collections.OrderedDict()
         self._cramped: dict[Flow, Outcome[None]] = {}  # Each ends when its full queue has room.
         self._given_up = False  # If so, the queues may be half changed, and nothing more launches.
-        self._next_patrol = inf  # When to look for long launches.
-        self._patrolled = -inf  # Launches from before this have been logged.
-        self._next_drain = -inf
         self._cancel_job = self.cancel  # One bound method for all outcomes.
 
     # The four doors. Those that return users' callbacks leave it to their caller to run them.
 
     def admit(self, job: Job, conditions: Sequence[Outcome[Any]] = ()) -> None:
         """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed."""
-        self._on_a_worker(self._pass(self._admit, job, conditions))
+        self._pass(self._admit, job, conditions)
 
     def join(self, job: Job) -> bool:
         """`admit`, if the job's rows can be added to a batch that its loop is gathering.
@@ -100,24 +93,24 @@ class Dispatcher:
 
     def release(self, input_: Input, values: list[Any]) -> Callbacks:
         """One of a job's conditions has been met. `values` replace its promises."""
-        return self._pass(self._release, input_, values)
+        return self._pass(self._release, input_, values, keep=True)
 
-    def finish(self, launch: Launch, here: Loop | None = None) -> Callbacks:
-        return self._pass(self._finish, launch, here=here)
+    def finish(self, launch: Launch) -> Callbacks:
+        return self._pass(self._finish, launch, keep=True)
 
     def cancel(self, job: Job, error: Error | None = None) -> Callbacks:
         """End a job unless it has launched: with `error`, or else because its caller asks."""
-        return self._pass(self._cancel, job, error)
+        return self._pass(self._cancel, job, error, keep=True)
 
     # For a launch that a caller's thread has, and for the workers.
 
     def book(self, visit: Visit) -> Launch:
         """The launch that a visit has become."""
-        self._on_a_worker(self._pass(lambda now: None))  # Every pass begins by booking.
+        self._pass(lambda now: None)  # Every pass begins by booking.
         return self.visitors.booked[id(visit)]
 
     def end_turn(self, job: Job) -> None:
-        self._on_a_worker(self._pass(self._end_turn, job, True))
+        self._pass(self._end_turn, job, True)
 
     def poll(self, launch: Launch) -> bool:
         """Whether its caller may watch it. A worker takes it when anything else needs a device."""
@@ -134,40 +127,23 @@ class Dispatcher:
             return launch.on_caller
 
     def finish_here(self, launch: Launch, loop: Loop | None) -> None:
-        self._on_a_worker(self.finish(launch, loop))
+        self._pass(self._finish, launch, here=loop)
 
     def hand_over(self, launch: Launch) -> None:
         """Leave it to a worker, unless one has it."""
-        self._on_a_worker(self._pass(self._hand_over, launch))
+        self._pass(self._hand_over, launch)
 
     def walk_away(self, job: Job) -> None:
         """A job's task has been cancelled or interrupted, perhaps while it was attending."""
-        self._on_a_worker(self._pass(self._walk_away, job))
+        self._pass(self._walk_away, job)
 
     def issued(self, launch: Launch) -> None:
         """It has reached XLA, so those in line behind it may."""
-        self._on_a_worker(self._pass(lambda now: self.crew.leave_line(launch)))
+        self._pass(lambda now: self.crew.leave_line(launch))
 
-    def let_drain(self, now: float) -> bool:
-        """Pause for a moment if only a few quick jobs are pending. True if they have all ended.
-
-        Callers in a closed loop that once fall off the fast path would otherwise keep the device
-        busy for one another, and stay on the slow path for good.
-        """
-        if now < self._next_drain or now < self.visitors.welcome_from:
-            return False
-        with self._lock:
-            left = len(self._pending)
-            are_quick = left <= _MOST_TO_DRAIN and all(j.variant.speed.quick for j in self._pending)
-        for _ in range(_DRAIN_STEPS if are_quick else 0):
-            time.sleep(_DRAIN_STEP_SECONDS)
-            if not self._pending:
-                return True
-            before, left = left, len(self._pending)
-            if left >= before:
-                break
-        self._next_drain = now + _DRAIN_RETRY_SECONDS
-        return False
+    def tick(self) -> None:
+        """Do what has become due with time alone."""
+        self._pass(lambda now: self._news.extend(self._patrol.warnings(now)))
 
     # Questions.
 
@@ -206,7 +182,7 @@ class Dispatcher:
         """Take no more jobs. `ended` ends when the accepted ones have."""
         self.workers.excuse_this_thread()
         if not self._given_up:
-            run_all(self._pass(self._close, cancel_queued))
+            run_all(self._pass(self._close, cancel_queued, keep=True))
             if self.on_close is not None:
                 self.on_close(None)
 
@@ -253,9 +229,16 @@ class Dispatcher:
 
     @uninterrupted
     def _pass(
-        self, change: Callable[..., Job | None], *args: Any, here: Loop | None = None
+        self,
+        change: Callable[..., Job | None],
+        *args: Any,
+        here: Loop | None = None,
+        keep: bool = False,
     ) -> Callbacks:
-        """`change` takes the time and `args`, and may return a job whose task can take a launch."""
+        """`change` takes the time and `args`, and may return a job whose task can take a launch.
+
+        Users' callbacks may block, so they go to a worker, unless the caller will `keep` them.
+        """
         news: list[Job | Dependent] = []
         try:
             with self._lock:
@@ -269,6 +252,8 @@ class Dispatcher:
             if self.crew.ready:
                 self.crew.call()
             callbacks = tell(news, here) if news else []
+            if callbacks and not keep:
+                self.workers.start(functools.partial(run_all, callbacks))
             if drained:
                 self._stop()
             elif alarm < self._alarm.time:
@@ -283,21 +268,6 @@ class Dispatcher:
     def _break_off(self, error: BaseException, news: list[Job | Dependent]) -> None:
         """Python raises Ctrl-C after any call, so there is no telling what is half done."""
         self.give_up(f"{type(error).__name__} came in the middle of scheduling", news)
-
-    def _on_a_worker(self, callbacks: Callbacks) -> None:
-        """Other callers' callbacks may block, and must not hold up this thread."""
-        if callbacks:
-            self.workers.start(functools.partial(run_all, callbacks))
-
-    def _ring(self) -> None:
-        names: list[str] = []
-        self._on_a_worker(self._pass(self._patrol, names))
-        for name in names:
-            _logger.warning(
-                "a launch of %r has run for %g s, and keeps its devices' slots until it ends",
-                name,
-                LONG_LAUNCH_SECONDS,
-            )
 
     # Under the lock.
 
@@ -423,9 +393,7 @@ class Dispatcher:
             for flow in [f for f in self._cramped if self.closed or f.queued < f.max_queued]:
                 self._news.append(self._cramped[flow].settle)
                 del self._cramped[flow]
-        if self._next_patrol == inf and self.in_flight:
-            self._next_patrol = now + LONG_LAUNCH_SECONDS
-        return min(scheduler.next_alarm(), self._next_patrol)
+        return min(scheduler.next_alarm(), self._patrol.next_time(now))
 
     def _suits(self, launch: Launch, job: Job, now: float) -> bool:
         return (
@@ -482,15 +450,6 @@ class Dispatcher:
             if not job.bound:
                 why = "was cancelled because the runtime closed"
                 self._cancel(now, job, _error(JobCancelled, job, why))
-
-    def _patrol(self, now: float, names: list[str]) -> None:
-        """Note the launches that have become long since the last look."""
-        if now >= self._next_patrol:
-            unlogged = [each for each in self.in_flight if each.seat.launched > self._patrolled]
-            self._patrolled = old = now - LONG_LAUNCH_SECONDS
-            young = [each.seat.launched for each in unlogged if each.seat.launched > old]
-            self._next_patrol = min(young, default=inf) + LONG_LAUNCH_SECONDS
-            names += [each.variant.queue.name for each in unlogged if each.seat.launched <= old]
 
 
 def _why_late(job: Job) -> str:

@@ -11,9 +11,9 @@ import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, TypeAlias
 
 from .._devices.launchers import Launcher
@@ -32,6 +32,8 @@ _logger = logging.getLogger("pjrt_async")
 _BLOCKED_SECONDS = 0.05
 # Callers then stay away for this many times as long, up to a limit.
 _AWAY_TIMES, _MOST_AWAY_SECONDS = 100, 600.0
+# A caller waits for so many jobs, in so many steps, and then none does for a while.
+_MOST_TO_DRAIN, _DRAIN_STEPS, _DRAIN_STEP_SECONDS, _DRAIN_RETRY_SECONDS = 128, 10, 200e-6, 0.02
 
 # Polling without this takes the core from XLA's own threads.
 yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
@@ -62,7 +64,13 @@ Visit: TypeAlias = tuple[Route, list[Any], Terms, float, Loop | None, float]
 class Visitors:
     """Owns the one visit that has not been booked, and the times of those not yet counted."""
 
-    def __init__(self, lock: threading.Lock, scheduler: Scheduler, donations: Donations) -> None:
+    def __init__(
+        self,
+        lock: threading.Lock,
+        scheduler: Scheduler,
+        donations: Donations,
+        pending: Collection[Job],
+    ) -> None:
         self.welcome_from = -inf  # Before this time no caller may launch.
         self.recorders: list[Recorder] = []
         self.visit: Visit | None = None
@@ -70,6 +78,8 @@ class Visitors:
         # Not the routes, which would keep a deleted executable's programs.
         self.uncounted: list[tuple[Flow, tuple[int, ...], list[float]]] = []
         self._lock, self._scheduler, self._donations = lock, scheduler, donations
+        self._pending = pending
+        self._next_drain = -inf
 
     def enter(self, visit: Visit) -> bool:
         """Whether its devices are idle. If so, its caller owes `leave` or `Dispatcher.book`."""
@@ -114,6 +124,26 @@ class Visitors:
             del self.uncounted[-1]
             if taken:
                 self._scheduler.count(flow, devices, taken)
+
+    def let_drain(self, now: float) -> bool:
+        """Pause for a moment if only a few quick jobs are pending. True if they have all ended.
+
+        Callers in a closed loop that once fall off the fast path would otherwise keep the device
+        busy for one another, and stay on the slow path for good.
+        """
+        if now < self._next_drain:
+            return False
+        self._next_drain, pending = now + _DRAIN_RETRY_SECONDS, self._pending
+        with self._lock:
+            left = len(pending)
+            if not 0 < left <= _MOST_TO_DRAIN or not all(j.variant.speed.quick for j in pending):
+                return False
+        for _ in range(_DRAIN_STEPS):
+            sleep(_DRAIN_STEP_SECONDS)
+            before, left = left, len(pending)
+            if not 0 < left < before:
+                break
+        return not left
 
     def note_launch(self, name: str, seconds: float, is_ready: bool) -> None:
         """XLA:CPU blocks a launch while 32 others are pending on its device, whoever made them."""

@@ -31,14 +31,20 @@ class Workers:
         self._threads: list[threading.Thread] = []
         self._stopping = False
 
-    def start(self, task: Callable[[], None]) -> None:
+    def wake(self, task: Callable[[], None]) -> bool:
+        """Give it to an idle thread, if there is one."""
         with self._lock:
             # No call until the last step, and so no place for Ctrl-C to strand the worker.
             for mailbox in reversed(self._idle):  # The last to go idle: the others can time out.
                 del self._idle[mailbox]
                 mailbox.task = task
                 mailbox.filled.release()
-                return
+                return True
+        return False
+
+    def start(self, task: Callable[[], None]) -> None:
+        if self.wake(task):
+            return
         # A daemon, because Python joins other threads before `atexit` could stop them.
         thread = threading.Thread(
             target=self._serve, args=(_Mailbox(task),), name="pjrt_async worker", daemon=True

@@ -66,7 +66,7 @@ class WholeFormer:
         visit: Visit = (route, values, terms, arrived, loop, start)
         try:
             if not visitors.enter(visit):
-                if loop and speed.quick and self._dispatcher.let_drain(start):
+                if loop and speed.quick and visitors.let_drain(start):
                     return self.start(values, terms, arrived, loop)
                 return self._admit(values, terms, arrived, loop)
             launch = route.launcher.quick[1 if terms.devices else 0]
@@ -101,7 +101,7 @@ class WholeFormer:
 
     def _admit(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
         dispatcher = self._dispatcher
-        if not dispatcher.in_flight and type(values) is not Chained and not dispatcher.closed:
+        if not dispatcher.in_flight and type(values) is not Chained:
             dispatcher.crew.expect()
         dispatcher.admit(job := self.new_job(values, terms, arrived, loop))
         return job

@@ -5,15 +5,30 @@ These tests count the loop's turns. A program that blocked the loop would leave 
 
 import contextlib
 import threading
+import time
 
 import anyio
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from support import ONES, PATIENCE, X, add_one, python, same, until
+from support import (
+    ONES,
+    PATIENCE,
+    X,
+    add_one,
+    build,
+    failed_ones,
+    fails_if_negative,
+    on,
+    python,
+    same,
+    total,
+    until,
+)
 
 import pjrt_async as pa
-from pjrt_async._core import attend
+from pjrt_async._core import Launch, attend, speed
 
 pytestmark = pytest.mark.anyio
 
@@ -43,12 +58,17 @@ def matrix_loop(n):
     return jax.lax.fori_loop(0, n // 500, lambda _, x: jnp.cos(x @ x / 64), start)
 
 
+def heavy_if(flag):
+    return jax.lax.cond(flag, lambda: scalar_loop(30_000_000), lambda: 0.5)
+
+
 async def ticks_during(awaitable):
     async with ticker() as ticks:
         await awaitable
     return len(ticks)
 
 
+@pytest.mark.usefixtures("steady_machine")
 async def test_a_tiny_program_needs_no_thread(devices):
     async with pa.Runtime(devices) as rt:
         exe = await rt.compile(add_one, X)
@@ -58,19 +78,176 @@ async def test_a_tiny_program_needs_no_thread(devices):
         assert not [t for t in threading.enumerate() if t.name.startswith("pjrt_async")]
 
 
-@pytest.mark.parametrize(
-    ("seconds", "left_running", "from_caller"),
-    [(100e-6, False, True), (300e-6, False, False), (300e-6, True, True), (600e-6, True, False)],
-)
-async def test_a_launch_may_take_the_time_to_wake_a_core_but_not_to_run_its_program(
-    one_slot, seconds, left_running, from_caller
+@pytest.fixture
+def launching_threads(monkeypatch):
+    """The threads that have handed a program to XLA through a launch of the dispatcher's."""
+    threads, issue = [], Launch.issue
+    monkeypatch.setattr(
+        Launch, "issue", lambda launch: (threads.append(threading.current_thread()), issue(launch))
+    )
+    return threads
+
+
+@pytest.fixture
+def fast_machine(monkeypatch, steady_machine):
+    """On which every bounded program proves quick at its first run."""
+    monkeypatch.setattr(speed, "_HOLD_SECONDS", PATIENCE)
+
+
+MATRIX = np.eye(4, dtype=np.float32) * 2
+BOUNDED = {
+    "scan": (lambda x: jax.lax.scan(lambda c, v: (c / 2 + v, c), 0.0, x)[1], X),
+    "random": (lambda key: jax.random.normal(key, (4,)), jax.random.key(0)),
+    "top_k": (lambda x: jax.lax.top_k(x, 2)[0], X),
+    "solve": (lambda a: jnp.linalg.solve(a, a), MATRIX),
+    "eigh": (lambda a: jnp.linalg.eigh(a)[0], MATRIX),
+    "light cond": (lambda x: jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x), X),
+    "many leaves": (lambda xs: sum(xs), [X] * 200),
+}
+UNBOUNDED = {
+    "while": (scalar_loop, 3),
+    "while in a scan": (lambda ns: jax.lax.map(scalar_loop, ns), np.int32([1, 2])),
+    "heavy cond": (heavy_if, False),
+    "callback": (fails_if_negative, X),
+    "svd": (lambda a: jnp.linalg.svd(a)[1], MATRIX),
+}
+
+
+@pytest.mark.usefixtures("fast_machine")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("name", [*BOUNDED, *UNBOUNDED])
+async def test_only_a_program_whose_data_cannot_matter_leaves_the_workers(
+    rt, launching_threads, name
 ):
-    pace = (await one_slot.compile(add_one, X))._target.pace
-    for before in (True, False):
-        pace.from_caller = before
-        for _ in range(3):
-            pace.launch_took(seconds, left_running)
-        assert pace.from_caller == from_caller
+    program, argument = {**BOUNDED, **UNBOUNDED}[name]
+    exe, expected = await rt.compile(program, argument), jax.jit(program)(argument)
+    await exe.run(argument)
+    launching_threads.clear()
+    for _ in range(5):
+        same(await exe.run(argument), expected)
+    assert len(launching_threads) == (0 if name in BOUNDED else 5)
+    assert threading.current_thread() not in launching_threads
+    assert exe.statistics().succeeded == 6
+
+
+@pytest.mark.usefixtures("fast_machine")
+async def test_a_collective_takes_the_fast_path_unless_an_input_is_pending(
+    rt, gate, launching_threads
+):
+    exe, rows = await rt.compile(total, ONES, options=on([1], [2])), np.stack([ONES, ONES])
+    for _ in range(3):
+        same(await exe.run(rows), 2 * rows)
+    assert len(launching_threads) == 1
+    future = exe.submit(jnp.stack([gate.pending_ones()] * 2))
+    gate.open()
+    same(await future, 2 * rows)
+    assert len(launching_threads) == 2
+
+
+@pytest.mark.usefixtures("fast_machine")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_run_that_failed_early_proves_nothing(one_slot, launching_threads):
+    exe, failed = await one_slot.compile(lambda x: jax.lax.top_k(x, 2), ONES), failed_ones()
+    await until(failed.is_ready)
+    for _ in range(3):
+        with pytest.raises(pa.ExecutionError):
+            await exe.run(failed)
+    assert len(launching_threads) == 3
+
+
+@pytest.mark.parametrize(
+    ("seconds", "pause", "waited", "stays"),
+    [
+        (100e-6, 0, True, True),
+        (400e-6, 0, True, False),
+        (400e-6, 0, False, True),  # Waking a core for a program that is left running.
+        (400e-6, 0.02, True, True),  # With cold caches a hop would take longer still.
+        (2e-3, 0.02, True, False),
+    ],
+)
+def test_three_slow_launches_in_a_row_send_a_program_to_the_workers(
+    one_slot, seconds, pause, waited, stays
+):
+    measured = build(one_slot, add_one, X)._version.variants[0, ()].speed
+    measured.last_used = 0
+    for each in (seconds, seconds, 0, seconds, seconds):
+        measured.note_hold(each, pause, waited)
+    assert measured.quick
+    measured.note_hold(seconds, pause, waited)
+    assert measured.quick == stays
+    measured.note_run(0, 50e-6, 0)
+    assert measured.quick
+
+
+@pytest.mark.parametrize("batching", [None, pa.Batching(sizes=(4,))], ids=["whole", "batched"])
+async def test_without_inline_every_call_suspends_and_no_caller_launches(
+    devices, launching_threads, batching
+):
+    async def other():
+        turns.append(None)
+
+    async with pa.Runtime(devices, inline=False) as rt, anyio.create_task_group() as tasks:
+        exe, turns = await rt.compile(add_one, X, batching=batching), []
+        for count in range(1, 11):
+            tasks.start_soon(other)
+            same(await exe.run(X), X + 1)
+            assert len(turns) == count
+        same(await exe.submit(X), X + 1)
+    assert len(launching_threads) == 11
+    assert threading.current_thread() not in launching_threads
+
+
+def test_inline_is_true_or_false():
+    with pytest.raises(pa.InvalidArgument, match="inline: expected True or False, got 'no'"):
+        pa.Runtime(inline="no")
+
+
+async def test_callers_stay_away_once_xla_has_blocked_a_launch(
+    one_slot, gate, launching_threads, caplog
+):
+    exe, other = await one_slot.compile(add_one, X), await one_slot.compile(jnp.negative, X)
+    double = jax.jit(lambda x: x * 2)
+    double(jnp.asarray(ONES))
+    pending = gate.pending_ones()
+    for _ in range(31):
+        pending = double(pending)
+    opener = threading.Timer(0.5, gate.open)  # Nothing shows that a launch is blocked.
+    opener.start()
+    same(await exe.run(X), X + 1)
+    opener.join()
+    assert "32 pending launches of plain JAX" in caplog.text
+    same(await other.run(X), -X)
+    assert len(launching_threads) == 1
+
+
+async def ticks_when_it_turns_heavy(runtime, program, light, heavy):
+    exe = await runtime.compile(program, light)
+    for _ in range(1000):
+        await exe.run(light)
+    return await ticks_during(exe.run(heavy))
+
+
+async def test_the_loop_ticks_during_a_conditional_that_turns_heavy(one_slot):
+    assert await ticks_when_it_turns_heavy(one_slot, heavy_if, False, True) >= 10
+
+
+async def test_the_loop_ticks_during_a_callback_that_begins_to_sleep(one_slot):
+    def program(seconds):
+        return jax.pure_callback(lambda s: time.sleep(float(s)) or s, seconds, seconds)
+
+    assert await ticks_when_it_turns_heavy(one_slot, program, 0.0, 0.3) >= 10
+
+
+@pytest.mark.parametrize("name", ["scan", "sort", "top_k"])
+async def test_the_loop_ticks_during_every_run_of_a_program_that_only_looks_small(one_slot, name):
+    program = {
+        "scan": lambda x: jax.lax.scan(lambda c, _: (jnp.cos(c), None), x, length=10**7)[0],
+        "sort": lambda x: jnp.sort(jnp.sin(jnp.arange(2e6) * x))[7],
+        "top_k": lambda x: jax.lax.top_k(jnp.sin(jnp.arange(4e6) * x), 500_000)[0][-1],
+    }[name]
+    exe = await one_slot.compile(program, 0.5)
+    for _ in range(3):
+        assert await ticks_during(exe.run(0.5)) >= 5
 
 
 async def test_the_loop_ticks_during_a_long_compile(one_slot):
@@ -85,7 +262,7 @@ async def test_the_loop_ticks_during_a_long_compile(one_slot):
 @pytest.mark.parametrize("program", [scalar_loop, matrix_loop])
 async def test_the_loop_ticks_during_a_while_that_used_to_be_short(one_slot, program):
     exe = await one_slot.compile(program, 1)
-    for n in [1] * 20 + [5000] * 20:
+    for n in [1] * 1000 + [5000] * 20:
         await exe.run(n)
     assert await ticks_during(exe.run(30_000_000 if program is scalar_loop else 10_000_000)) >= 10
 

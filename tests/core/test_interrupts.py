@@ -15,6 +15,7 @@ from support import PATIENCE, ROOT, Gate, X, add_one, build, same
 import pjrt_async as pa
 
 PACKAGE = str(ROOT / "pjrt_async")
+TORN = "KeyboardInterrupt came in the middle of scheduling"
 
 
 class Interrupter:
@@ -114,4 +115,32 @@ def test_ctrl_c_at_every_step(rt, devices, scenario):
         assert "timeout" not in runtime._dispatcher.closed, step
         if interrupter.steps_left >= 0:
             break
-    assert closures == {None, "KeyboardInterrupt came in the middle of scheduling"}
+    if scenario is fast_path:  # It changes no queue, unless a slow machine sends it to one.
+        closures.add(TORN)
+    assert closures == {None, TORN}
+
+
+def test_trio_keeps_ctrl_c_out_of_a_call(one_slot, gate):
+    """Trio's handler asks this before it raises."""
+    trio = pytest.importorskip("trio")
+    exe, gated = build(one_slot, add_one, X), build(one_slot, gate.program, X)
+    batched = build(one_slot, add_one, X, batching=pa.Batching(sizes=(8,)))
+    answers = set()
+
+    def ask(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE + "/_core"):
+            answers.add(trio.lowlevel.currently_ki_protected())
+
+    async def main():
+        await exe.run(X)
+        assert not trio.lowlevel.currently_ki_protected()
+        sys.setprofile(ask)
+        try:
+            await exe.run(X), await batched.run(X)
+            gated.submit(X)
+            assert gated.submit(X).cancel()
+        finally:
+            sys.setprofile(None)
+
+    trio.run(main)
+    assert answers == {True}

@@ -1,49 +1,29 @@
-"""Narrow windows between threads, each held open on purpose."""
+"""Narrow windows between threads, each held open on purpose.
+
+The seam is the core's own interface: `cut_in` acts just before or after a door of the dispatcher,
+a visit's `enter` or `leave`, or a launch's `issue`.
+"""
 
 import threading
-import types
 
 import anyio
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pjrt_async._dispatcher import Dispatcher, engine
-from pjrt_async._future import Future
 from support import ONES, PATIENCE, Gate, X, add_one, build, on, same, total, until
 
 import pjrt_async as pa
-from pjrt_async import _batch_calls, _batcher, _calls, _starter, _wakeup, _workers
+from pjrt_async._core import Dispatcher, Launch, attend
+from pjrt_async._core.inline import Visitors
+from pjrt_async._futures import Outcome, outcome_of
+from pjrt_async._loops import checkpoint, current_loop
+from pjrt_async._scheduler import Group, Scheduler
+
+pytestmark = pytest.mark.usefixtures("steady_machine")
 
 ROW = X[None]
 BATCHING = pa.Batching(sizes=(4,))
-
-
-@pytest.fixture
-def cut_in(monkeypatch):
-    """Does what another thread might, just before or after the next call of a function."""
-    owed = []
-
-    def arrange(owner, name, *, before=None, after=None):
-        original = getattr(owner, name)
-
-        def interrupted(*args, **settings):
-            try:
-                owed.remove(interrupted)
-            except ValueError:
-                return original(*args, **settings)
-            if before is not None:
-                before()
-            result = original(*args, **settings)
-            if after is not None:
-                after()
-            return result
-
-        owed.append(interrupted)
-        monkeypatch.setattr(owner, name, interrupted)
-
-    yield arrange
-    assert not owed, "the window never opened"
 
 
 @pytest.fixture
@@ -77,47 +57,55 @@ def begin_closing(runtime):
     runtime._dispatcher.close(cancel_queued=False)
 
 
-def has_stopped(runtime):
-    return runtime._dispatcher.workers.stopped.exception(PATIENCE) is None
+def has_stopped(runtime, seconds=PATIENCE):
+    return runtime._dispatcher.workers.stopped.block(seconds)
 
 
-def stay_on_the_fast_path(exe, monkeypatch):
-    """Slow launches on a busy machine would otherwise take it off."""
-    monkeypatch.setattr(type(exe._target.pace), "launch_took", lambda *_: None)
+def expire(runtime, future):
+    """Bring a job's deadline forward to now."""
+    dispatcher, job = runtime._dispatcher, outcome_of(future).job
+    dispatcher.at_rest(lambda: dispatcher.scheduler.bring_forward(job, 0))
+    dispatcher.tick()
+    assert isinstance(future.exception(PATIENCE), pa.DeadlineExceeded)
 
 
 # A job ends just as somebody begins to wait for it.
 
 
 @pytest.mark.anyio
-async def test_a_job_ends_before_its_task_has_a_place_to_wait(gated, gate, cut_in):
-    ended = threading.Event()
-    cut_in(_calls.Call, "forget", after=lambda: cut_in(Dispatcher, "_act", after=ended.set))
-    cut_in(Dispatcher, "submit", after=lambda: (gate.open(), ended.wait(PATIENCE)))
+async def test_a_job_ends_before_its_task_waits(gated, gate, cut_in):
+    def let_it_end():
+        gate.open()
+        gated.submit(X).result(PATIENCE)  # One thread ends both, in this order.
+
+    cut_in(Dispatcher, "admit", after=let_it_end)
     with anyio.fail_after(PATIENCE):
         same(await gated.run(X), X)
 
 
 @pytest.mark.anyio
 async def test_a_future_ends_before_a_waiter_is_added(blocker, gate, cut_in):
-    cut_in(Future, "_add_waiter", before=lambda: finish(gate, blocker))
+    cut_in(Outcome, "add_waiter", before=lambda: finish(gate, blocker))
     with anyio.fail_after(PATIENCE):
         same(await blocker, X)
 
 
 def test_an_input_ends_between_the_check_and_the_queue(one_slot, blocker, gate, cut_in):
     exe = build(one_slot, add_one, X)
-    cut_in(Dispatcher, "submit", before=lambda: finish(gate, blocker))
+    cut_in(Dispatcher, "admit", before=lambda: finish(gate, blocker))
     same(exe.submit(blocker).result(PATIENCE), X + 1)
 
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_job_is_cancelled_as_its_input_ends(one_slot, gated, blocker, gate, cut_in, fails):
-    exe, source, told = build(one_slot, add_one, X), gated.submit(X), threading.Event()
-    cancel = lambda: dependent.cancel()  # noqa: E731
-    cut_in(Dispatcher, "_deliver", before=cancel, after=told.set)
+    exe, source, told = (
+        build(one_slot, add_one, X),
+        gated.submit(X, timeout=PATIENCE),
+        threading.Event(),
+    )
     dependent = exe.submit(source)
-    source.cancel() if fails else gate.open()
+    cut_in(Dispatcher, "cancel" if fails else "release", before=dependent.cancel, after=told.set)
+    expire(one_slot, source) if fails else gate.open()
     assert told.wait(PATIENCE)
     assert dependent.cancelled()
     assert (exe.statistics().cancelled, exe.statistics().launches) == (1, 0)
@@ -129,10 +117,10 @@ def test_waiting_jobs_get_a_result_before_anybody_can_delete_it(one_slot, blocke
 
     def add_another():
         was_done.append(blocker.done())
-        cut_in(Dispatcher, "_deliver", before=lambda: was_done.append(blocker.done()))
+        cut_in(Dispatcher, "release", before=lambda: was_done.append(blocker.done()))
         futures.append(exe.submit(blocker))
 
-    cut_in(Dispatcher, "_deliver", before=add_another)
+    cut_in(Dispatcher, "release", before=add_another)
     futures.append(exe.submit(blocker))
     finish(gate, blocker)
     same([future.result(PATIENCE) for future in futures], [X + 1] * 2)
@@ -145,7 +133,7 @@ def test_a_job_is_cancelled_while_its_array_is_not_ready(devices, gate):
         assert exe.submit(gate.pending_ones()).cancel()
         gate.open()
     assert (exe.statistics().launches, exe.statistics().queued) == (0, 0)
-    assert not rt._dispatcher._scheduler.waiting
+    assert not rt._dispatcher.scheduler.waiting
 
 
 def test_two_parts_of_a_launch_wait_for_one_future(rt, gate):
@@ -155,83 +143,99 @@ def test_two_parts_of_a_launch_wait_for_one_future(rt, gate):
     same([part.result(PATIENCE) for part in parts], [[2 * X]] * 2)
 
 
-def test_a_future_ends_once():
-    future = Future()
-    future._settle(None, error := pa.DeadlineExceeded("first"))
-    future._settle(1, None)
-    assert future.exception() is error
+def test_a_job_that_has_expired_on_its_device_keeps_that_error(one_slot, gated, blocker, gate):
+    expire(one_slot, blocker)
+    error = blocker.exception()
+    finish(gate, gated.submit(X))
+    assert blocker.exception() is error
 
 
 @pytest.mark.anyio
-async def test_a_call_of_run_ends_once(one_slot, gated, blocker, monkeypatch):
-    calls, submit = [], Dispatcher.submit
+async def test_a_call_of_run_ends_once(one_slot, gated, blocker, cut_in):
+    def end_it_twice():
+        one_slot._dispatcher.close(cancel_queued=True)
+        give_up(one_slot)
 
-    def submit_and_end_twice(dispatcher, call):
-        submit(dispatcher, call)
-        dispatcher.cancel([call])
-        calls.append(call.fail(pa.RuntimeClosed("second")))
-
-    monkeypatch.setattr(Dispatcher, "submit", submit_and_end_twice)
+    cut_in(Dispatcher, "admit", after=end_it_twice)
     with pytest.raises(pa.JobCancelled):
         await gated.run(X)
 
 
-# The fast path holds a slot that the runtime has no job for.
+# A caller launches on an idle device, and the scheduler has no job for it.
 
 
-def test_a_job_that_queues_behind_a_borrowed_slot_is_launched(one_slot, cut_in):
-    exe, futures = build(one_slot, add_one, X), []
-    cut_in(Dispatcher, "give_back", before=lambda: futures.append(exe.submit(X + 1)))
-    while not futures:
-        exe.submit(X).result(PATIENCE)
-    same(futures[0].result(PATIENCE), X + 2)
+@pytest.mark.parametrize("moment", ["enter", "leave"])
+def test_a_job_that_comes_during_a_visit_waits_for_its_slot(one_slot, cut_in, moment):
+    exe, futures, queued = build(one_slot, add_one, X), [], []
+
+    def call():
+        futures.append(exe.submit(X + 1))
+        queued.append(exe.statistics().queued)
+
+    cut_in(Visitors, moment, **{"after" if moment == "enter" else "before": call})
+    same([exe.submit(X).result(PATIENCE), futures[0].result(PATIENCE)], [X + 1, X + 2])
+    assert (queued, exe.statistics().succeeded, exe.statistics().launches) == ([1], 2, 2)
 
 
-def test_a_close_waits_for_a_borrowed_slot(one_slot, cut_in):
+def test_a_close_waits_for_a_visit(one_slot, cut_in):
     exe, was_stopped = build(one_slot, add_one, X), []
 
     def close():
         begin_closing(one_slot)
-        was_stopped.append(one_slot._dispatcher.workers._stopping)
+        was_stopped.append(has_stopped(one_slot, 0))
 
-    cut_in(Dispatcher, "give_back", before=close)
-    while not was_stopped:
-        exe.submit(X).result(PATIENCE)
+    cut_in(Visitors, "leave", before=close)
+    same(exe.submit(X).result(PATIENCE), X + 1)
     assert was_stopped == [False]
     assert has_stopped(one_slot)
 
 
-def test_two_threads_donate_one_array_and_one_takes_the_fast_path(one_slot, gate, cut_in):
-    step = jax.jit(lambda state, x: state + x[0], donate_argnums=0)
-    exe, state, futures = build(one_slot, step, X, ONES), jnp.asarray(X) + 0, []
-    cut_in(Dispatcher, "borrow", after=lambda: futures.append(exe.submit(state, ONES)))
-    first = exe.submit(state, gate.pending_ones())
-    gate.open()
-    same(first.result(PATIENCE), X + 1)
-    assert isinstance(futures[0].exception(PATIENCE), pa.InvalidArgument)
+def test_no_visit_begins_once_the_runtime_is_closed(one_slot, cut_in):
+    exe = build(one_slot, add_one, X)
+    cut_in(Visitors, "enter", before=lambda: begin_closing(one_slot))
+    with pytest.raises(pa.RuntimeClosed):
+        exe.submit(X)
+
+
+def test_a_gang_reaches_xla_after_a_visit_that_came_first(rt, cut_in):
+    exe, rows, futures = build(rt, total, X, options=on([0], [1])), np.stack([X, X]), []
+    exe._version.variants[0, ()].speed.note_run(0, 0, 0)
+
+    def call():
+        futures.append(exe.submit(rows + 1))
+        assert not ends_soon(futures[0])
+
+    cut_in(Visitors, "enter", after=call)
+    same(exe.submit(rows).result(PATIENCE), 2 * rows)
+    same(futures[0].result(PATIENCE), 2 * rows + 2)
+
+
+def test_two_threads_donate_one_array_and_one_takes_the_fast_path(one_slot, cut_in):
+    exe, state = build(one_slot, jax.jit(add_one, donate_argnums=0), X), jnp.asarray(X) + 0
+
+    def rival():
+        with pytest.raises(pa.InvalidArgument, match="donated to a pending job"):
+            exe.submit(state)
+
+    cut_in(Visitors, "enter", after=rival)
+    same(exe.submit(state).result(PATIENCE), X + 1)
 
 
 @pytest.mark.parametrize("donates", [False, True])
-def test_a_donor_ends_between_the_check_and_the_fast_path(
-    one_slot, blocker, gate, cut_in, monkeypatch, capfd, donates
-):
+def test_a_donor_ends_between_the_check_and_the_fast_path(one_slot, cut_in, donates):
     step = build(one_slot, jax.jit(add_one, donate_argnums=0), X)
-    exe = step if donates else build(one_slot, add_one, X)
-    stay_on_the_fast_path(exe, monkeypatch)
-    warm_up, state = exe.submit(jnp.asarray(X) + 0), jnp.asarray(X) + 0
-    donor = step.submit(state)
-    cut_in(Dispatcher, "borrow", before=lambda: [finish(gate, f) for f in (warm_up, donor)])
-    with pytest.raises(pa.InvalidArgument, match=r"\(x\) was deleted or donated"):
+    exe, state = step if donates else build(one_slot, add_one, X), jnp.asarray(X) + 0
+    exe.submit(jnp.asarray(X) + 0).result(PATIENCE)
+    cut_in(Visitors, "enter", before=lambda: same(step.submit(state).result(PATIENCE), X + 1))
+    with pytest.raises(pa.InvalidArgument, match="deleted or donated"):
         exe.submit(state).result(PATIENCE)
-    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("lose", [lambda x: x.delete(), jax.jit(add_one, donate_argnums=0)])
-def test_an_argument_is_lost_between_the_last_check_and_xla(one_slot, cut_in, monkeypatch, lose):
+def test_an_argument_is_lost_between_the_last_check_and_xla(one_slot, cut_in, lose):
     exe, x = build(one_slot, add_one, X), jnp.asarray(X) + 0
-    stay_on_the_fast_path(exe, monkeypatch)
     exe.submit(x).result(PATIENCE)
-    cut_in(Dispatcher, "borrow", after=lambda: lose(x))
+    cut_in(Visitors, "enter", after=lambda: lose(x))
     with pytest.raises(pa.InvalidArgument, match="deleted or donated"):
         exe.submit(x).result(PATIENCE)
 
@@ -244,6 +248,24 @@ def test_the_fast_path_takes_no_array_that_a_queued_job_will_donate(rt, gate):
     step.submit(state := jnp.asarray(X) + 0)
     with pytest.raises(pa.InvalidArgument, match="donated to a pending job"):
         reader.submit(state, device=1)
+
+
+def test_the_fast_path_donates_no_array_that_a_queued_job_reads(rt, gate):
+    step, reader = build(rt, jax.jit(add_one, donate_argnums=0), X), build(rt, add_one, X)
+    blockers, state = build(rt, gate.program, X), jnp.asarray(X) + 0
+    for _ in range(2):
+        blockers.submit(X, device=1)
+    read = reader.submit(state, device=1)
+    same(step.submit(state).result(PATIENCE), X + 1)
+    gate.open()
+    same(read.result(PATIENCE), X + 1)
+
+
+def test_the_fast_path_does_not_get_around_a_full_queue(rt, gate):
+    exe = build(rt, add_one, X, max_queued=1)
+    exe.submit(build(rt, gate.program, X).submit(X, device=1))
+    with pytest.raises(pa.QueueFull):
+        exe.submit(X)
 
 
 def test_a_donor_spares_an_array_until_its_last_reader_has_ended(one_slot, blocker, gate):
@@ -269,12 +291,8 @@ def test_a_donor_spares_a_future_s_array_that_an_earlier_job_reads(rt, one_slot,
 @pytest.mark.anyio
 async def test_an_argument_is_deleted_while_run_gives_way(one_slot, monkeypatch):
     exe, x = await one_slot.compile(add_one, X), jnp.asarray(X) + 0
-    await exe.run(X)
-    loop = _wakeup.current_loop()
-    monkeypatch.setattr(_wakeup, "_SLICE_SECONDS", -1)
-    stay_on_the_fast_path(exe, monkeypatch)
-    loop.slice_owner = 0
-    await _wakeup.checkpoint()
+    loop, _ = await checkpoint()
+    loop.slice_end = 0
 
     async def delete():
         x.delete()
@@ -289,7 +307,7 @@ async def test_an_argument_is_deleted_while_run_gives_way(one_slot, monkeypatch)
 
 @pytest.fixture
 def patient_pollers(monkeypatch):
-    monkeypatch.setattr(_starter, "POLL_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(attend, "POLL_SECONDS", 2 * PATIENCE)
 
 
 @pytest.mark.anyio
@@ -308,7 +326,7 @@ async def test_a_close_does_not_wait_for_a_blocked_poller(one_slot, gate):
 @pytest.mark.usefixtures("patient_pollers")
 async def test_a_poller_does_not_end_a_launch_that_a_worker_has_taken(one_slot, gate, cut_in):
     exe, pending = await one_slot.compile(lambda x: x[0], ONES), gate.pending_ones()
-    cut_in(Dispatcher, "adopt", after=gate.open)
+    cut_in(Dispatcher, "poll", after=gate.open)
     # The second job has the first taken from its poller, and ends after it.
     cut_in(Dispatcher, "stop_polling", before=lambda: exe.submit(ONES).result(PATIENCE))
     assert await exe.run(pending) == 1
@@ -316,54 +334,48 @@ async def test_a_poller_does_not_end_a_launch_that_a_worker_has_taken(one_slot, 
 
 
 @pytest.mark.anyio
-async def test_a_batch_is_not_left_to_a_poller_if_a_job_has_begun_to_wait(one_slot, cut_in):
-    exe, futures = await one_slot.compile(add_one, ROW, batching=BATCHING), []
-    cut_in(
-        Dispatcher,
-        "launch_here",
-        before=lambda: futures.append(exe.submit(ROW)),
-        after=lambda: futures[0].result(PATIENCE),
-    )
-    same(await exe.run(ROW), ROW + 1)
+async def test_a_launch_is_not_left_to_a_poller_if_a_job_has_begun_to_wait(one_slot, gate, cut_in):
+    exe, futures = await one_slot.compile(lambda x: x[0], ONES), []
+    cut_in(Dispatcher, "poll", before=lambda: futures.append(exe.submit(ONES)))
+    cut_in(Dispatcher, "hand_over", after=lambda: [gate.open(), futures[0].result(PATIENCE)])
+    assert await exe.run(gate.pending_ones()) == 1
 
 
 @pytest.mark.anyio
 @pytest.mark.usefixtures("patient_pollers")
-async def test_a_batch_that_is_taken_from_its_poller_is_not_launched_again(one_slot, monkeypatch):
-    exe, polled = await one_slot.compile(add_one, ROW, batching=BATCHING), []
-
-    async def never_look(dispatcher, batch, pace):
-        polled.append(batch)
-
-    monkeypatch.setattr(_batcher, "poll", never_look)
+async def test_a_batch_that_is_taken_from_its_poller_is_not_launched_again(one_slot, gate, cut_in):
+    exe, issues = await one_slot.compile(add_one, ROW, batching=BATCHING), []
+    gate.pending_ones()  # The device runs nothing else before the gate opens.
+    cut_in(Launch, "issue", after=lambda: issues.append(threading.current_thread()))
     with anyio.fail_after(PATIENCE):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(exe.run, ROW)
-            await until(lambda: polled)
-            monkeypatch.undo()
-            same(await exe.run(ROW), ROW + 1)
+            await until(lambda: issues)
+            tasks.start_soon(exe.run, ROW)
+            await until(lambda: exe.statistics().submitted == 2)
+            gate.open()
+    assert issues == [threading.current_thread()]
     assert (exe.statistics().succeeded, exe.statistics().launches) == (2, 2)
 
 
 @pytest.mark.anyio
-async def test_a_loop_launches_no_batch_that_a_thread_waits_for(one_slot, monkeypatch):
+async def test_a_loop_launches_no_batch_that_a_thread_waits_for(one_slot, cut_in):
     exe = await one_slot.compile(add_one, ROW, batching=pa.Batching(sizes=(2,), max_wait=PATIENCE))
-    monkeypatch.setattr(Dispatcher, "launch_here", lambda *_: pytest.fail("launched on the loop"))
-    future = exe.submit(ROW)
+    future, threads = exe.submit(ROW), []
+    cut_in(Launch, "issue", before=lambda: threads.append(threading.current_thread()))
     same([await exe.run(ROW), await future], [ROW + 1] * 2)
+    assert threads != [threading.current_thread()]
 
 
 @pytest.mark.anyio
-async def test_a_loop_launches_no_batch_that_must_wait_for_an_earlier_launch(one_slot, cut_in):
-    exe, threads = await one_slot.compile(add_one, ROW, batching=BATCHING), []
-    earlier = one_slot._dispatcher._last_issued[0] = threading.Lock()
-    earlier.acquire()
-
-    def note_the_thread():
-        threads.append(threading.current_thread())
-        earlier.release()
-
-    cut_in(_batch_calls.BatchCall, "prepare", before=note_the_thread)
+async def test_a_loop_launches_no_batch_that_must_wait_for_an_earlier_launch(rt, gate, cut_in):
+    options, threads = on([0], [1]), []
+    exe = await rt.compile(add_one, ROW, options=options, batching=BATCHING)
+    exe._version.variants[4, ()].speed.note_run(0, 0, 0)
+    (await rt.compile(gate.program, X, options=options)).submit(np.stack([X, X]))
+    gate.wait_for_entry()
+    cut_in(Launch, "issue", before=lambda: threads.append(threading.current_thread()))
+    cut_in(Dispatcher, "end_turn", after=gate.open)
     same(await exe.run(ROW), ROW + 1)
     assert threads != [threading.current_thread()]
 
@@ -377,48 +389,33 @@ def give_up(runtime):
 
 def test_a_job_that_is_lost_before_it_reaches_xla_is_not_run(one_slot, gated, gate, cut_in):
     gate.open()
-    cut_in(_calls.WholeCall, "prepare", before=lambda: give_up(one_slot))
+    cut_in(Launch, "issue", before=lambda: give_up(one_slot))
     assert isinstance(gated.submit(X).exception(PATIENCE), pa.RuntimeClosed)
     assert has_stopped(one_slot)
     assert not gate.seen
 
 
-def test_a_worker_that_ends_a_lost_job_first_says_that_the_runtime_closed(one_slot, gate, cut_in):
-    exe, prepares = build(one_slot, gate.program, X), Gate()
-    cut_in(_calls.WholeCall, "prepare", before=lambda: prepares._pass(X))
-    future = exe.submit(X)
-    prepares.wait_for_entry()
-    cut_in(engine, "_fail", before=lambda: [prepares.open(), future.exception(PATIENCE)])
-    give_up(one_slot)
+def test_a_worker_that_finishes_as_the_runtime_gives_up_ends_the_job_once(
+    one_slot, gated, gate, cut_in
+):
+    gate.open()
+    cut_in(Dispatcher, "finish", before=lambda: give_up(one_slot))
+    future = gated.submit(X)
+    assert has_stopped(one_slot)
     assert isinstance(future.exception(0), pa.RuntimeClosed)
 
 
-def test_so_does_one_whose_turn_is_given_twice():
-    class GivenTwice:
-        """A launch's `issued`, let go by `give_up` and then, while it is held, by its worker."""
-
-        def __init__(self):
-            self.lock = threading.Lock()
-
-        def __enter__(self):
-            self.lock.acquire()
-            self.lock.release()
-
-        def __exit__(self, *_):
-            self.lock.release()
-
-    call = types.SimpleNamespace(prepare=list, after=[GivenTwice()], lost=True)
-    (issued := threading.Lock()).acquire()
-    call.issued = issued
-    with pytest.raises(pa.RuntimeClosed):
-        engine.issue(call)
+def test_a_visit_ends_after_the_runtime_has_given_up(one_slot, cut_in):
+    exe = build(one_slot, add_one, X)
+    cut_in(Visitors, "enter", after=lambda: give_up(one_slot))
+    same(exe.submit(X).result(PATIENCE), X + 1)
 
 
 def test_nothing_is_launched_from_queues_left_half_changed(
     one_slot, gated, blocker, gate, monkeypatch
 ):
     queued = gated.submit(X)
-    monkeypatch.setattr(one_slot._dispatcher._scheduler, "cancel", lambda *_: 1 / 0)
+    monkeypatch.setattr(Scheduler, "cancel", lambda *_: 1 / 0)
     give_up(one_slot)
     gate.open()
     assert isinstance(queued.exception(PATIENCE), pa.RuntimeClosed)
@@ -426,15 +423,16 @@ def test_nothing_is_launched_from_queues_left_half_changed(
     assert gated.statistics().launches == 1
 
 
-def test_no_worker_is_left_behind_a_launch_that_never_got_one(devices, gate, monkeypatch):
-    with pa.Runtime(devices[:1]) as rt:
+def test_no_launch_in_line_runs_after_the_runtime_has_given_up(devices, gate):
+    with pa.Runtime(devices[:1], max_in_flight=3) as rt:
         exe = build(rt, gate.program, X)
-        with monkeypatch.context() as patch:
-            patch.setattr(rt._dispatcher, "_start", lambda _: None)
-            exe.submit(X)
-        exe.submit(X)
+        futures = [exe.submit(X + n) for n in range(3)]
+        gate.wait_for_entry()
         give_up(rt)
+        assert all(isinstance(future.exception(0), pa.RuntimeClosed) for future in futures)
+        gate.open()
         assert has_stopped(rt)
+    assert gate.seen == [0]
 
 
 @pytest.mark.anyio
@@ -459,8 +457,8 @@ async def test_a_launch_that_was_being_polled_is_seen_out(one_slot, gate):
 
 async def while_gathering(exe, action):
     """Calls `action` on the loop, after a call has begun a batch and before its turn ends."""
-    await _wakeup.checkpoint()
-    loop = _wakeup.current_loop()
+    await checkpoint()
+    loop = current_loop()
     give_way = loop.give_way
 
     async def act():
@@ -499,14 +497,13 @@ async def test_a_call_that_joins_a_gathering_batch_keeps_its_deadline(one_slot):
 
 
 @pytest.mark.anyio
-async def test_no_call_joins_a_gathering_batch_once_the_runtime_is_closed(one_slot, monkeypatch):
+async def test_no_call_joins_a_gathering_batch_once_the_runtime_is_closed(one_slot, cut_in):
     exe = await one_slot.compile(add_one, ROW, batching=BATCHING)
 
     async def join():
-        with monkeypatch.context() as patch:
-            patch.setattr(one_slot._dispatcher, "_closed", "closed")
-            with anyio.fail_after(PATIENCE), pytest.raises(pa.RuntimeClosed):
-                await exe.run(ROW)
+        cut_in(Dispatcher, "join", before=lambda: begin_closing(one_slot))
+        with anyio.fail_after(PATIENCE), pytest.raises(pa.RuntimeClosed):
+            await exe.run(ROW)
 
     same(await while_gathering(exe, join), ROW + 1)
 
@@ -519,7 +516,7 @@ async def test_a_batch_launched_from_the_loop_shows_nobody_its_mates_rows(one_sl
 
 def test_two_threads_make_the_first_calls_of_a_batched_executable(one_slot, blocker, gate, cut_in):
     exe, futures = build(one_slot, add_one, ROW, batching=BATCHING), []
-    cut_in(_batcher.Batcher, "_new_group", before=lambda: futures.append(exe.submit(ROW)))
+    cut_in(Group, "__init__", before=lambda: futures.append(exe.submit(ROW)))
     futures.append(exe.submit(ROW))
     gate.open()
     same([future.result(PATIENCE) for future in futures], [ROW + 1] * 2)
@@ -529,7 +526,7 @@ def test_two_threads_make_the_first_calls_of_a_batched_executable(one_slot, bloc
 def test_a_call_expires_between_getting_its_slot_and_being_joined(one_slot, blocker, gate, cut_in):
     exe = build(one_slot, add_one, ROW, batching=BATCHING)
     late, mate = exe.submit(ROW, timeout=2 * PATIENCE), exe.submit(ROW + 1)
-    cut_in(_batch_calls.BatchCall, "prepare", before=lambda: expire(one_slot, late))
+    cut_in(Launch, "issue", before=lambda: expire(one_slot, late))
     gate.open()
     same(mate.result(PATIENCE), ROW + 2)
 
@@ -537,38 +534,31 @@ def test_a_call_expires_between_getting_its_slot_and_being_joined(one_slot, bloc
 def test_every_piece_of_a_call_has_the_weights_of_its_first(one_slot, cut_in):
     exe = build(one_slot, jnp.add, ROW, weights=np.float32(1), batching=pa.Batching(sizes=(1,)))
     swap = lambda: anyio.run(exe.set_weights, np.float32(2))  # noqa: E731
-    cut_in(_batch_calls.BatchCall, "launch", after=swap)
+    cut_in(Launch, "issue", after=swap)
     same(exe.submit(np.stack([X, X])).result(PATIENCE), [X + 1] * 2)
 
 
 # A launch has its slot, and has not reached XLA.
 
 
-def expire(runtime, future):
-    """Bring a job's deadline forward to now."""
-    dispatcher = runtime._dispatcher
-    with dispatcher._lock:
-        dispatcher._scheduler.bring_forward(future._job, 0)
-    dispatcher.cancel([])
-    assert isinstance(future.exception(PATIENCE), pa.DeadlineExceeded)
-
-
 def test_a_job_that_expires_before_it_reaches_xla_is_not_run(
     one_slot, gated, gate, blocker, cut_in
 ):
     late, last = gated.submit(X + 1), gated.submit(X + 2)
-    cut_in(_calls.WholeCall, "prepare", before=lambda: expire(one_slot, late))
+    cut_in(Launch, "issue", before=lambda: expire(one_slot, late))
     finish(gate, last)
     assert gate.seen == [0, 2]
 
 
 def test_a_job_that_expires_while_it_runs_gives_up_its_claims(one_slot, gated, gate):
+    step = build(one_slot, jax.jit(add_one, donate_argnums=0), X)
+    step.submit(X).result(PATIENCE)
     future = gated.submit(x := jnp.asarray(X) + 0)
     gate.wait_for_entry()
     expire(one_slot, future)
     finish(gate, gated.submit(X))
-    # An array that still had a reader would be copied.
-    assert id(x) not in one_slot._dispatcher._donations._readers
+    step.submit(x).result(PATIENCE)
+    assert x.is_deleted(), "an array that still had a reader would be copied"
 
 
 @pytest.mark.parametrize("middle_fails", [False, True])
@@ -577,31 +567,26 @@ def test_launches_wait_for_an_earlier_one_that_is_slow_to_start(
 ):
     gate.open()
     with pa.Runtime(devices[:1], max_in_flight=3) as rt:
-        exe, held = build(rt, gate.program, X), []
-
-        class Turn:
-            """Stands for a launch that has not reached XLA."""
-
-            def locked(self):
-                return True
-
-            def __enter__(self):
-                submitted.wait(PATIENCE)
-                ends_soon(futures[-1])
-                held.append(list(gate.seen))
-
-            def __exit__(self, *_):
-                pass
-
-        submitted, futures = threading.Event(), []
-        rt._dispatcher._last_issued[0] = Turn()
-        x = jnp.asarray(X) + 1
+        exe, slow, x = build(rt, gate.program, X), Gate(), jnp.asarray(X) + 1
+        cut_in(Launch, "issue", before=slow.hold)
+        exe.submit(X)
+        slow.wait_for_entry()
+        futures = [exe.submit(x), exe.submit(X + 2)]
         if middle_fails:
-            cut_in(Dispatcher, "submit", before=x.delete)
-        futures += [exe.submit(x), exe.submit(X + 2)]
-        submitted.set()
-    assert held == [[]]
-    assert gate.seen == ([2] if middle_fails else [1, 2])
+            x.delete()
+        was_early = ends_soon(futures[-1])
+        slow.open()
+    assert not was_early
+    assert gate.seen == ([0, 2] if middle_fails else [0, 1, 2])
+
+
+def test_a_launch_that_used_to_be_brief_keeps_no_other_from_its_thread(rt, gate):
+    exe = build(rt, gate.program, X)
+    exe._version.variants[0, ()].speed.note_run(0, 0, 0)
+    futures = [exe.submit(X + n) for n in range(8)]
+    for _ in futures:
+        gate.wait_for_entry()
+    assert sorted(gate.seen) == list(range(8))
 
 
 def test_a_cancelled_job_with_ordered_effects_lets_no_later_one_overtake(rt, gate):
@@ -641,14 +626,11 @@ def test_a_callback_that_blocks_holds_up_no_deadline(one_slot, gated, blocker):
     assert not second.done()
 
 
-def test_the_watcher_of_deadlines_wakes_for_an_earlier_one(one_slot, gated, blocker, cut_in):
-    asleep = threading.Event()
-    cut_in(one_slot._dispatcher._alarm, "wait", before=asleep.set)
+def test_the_watcher_of_deadlines_wakes_for_an_earlier_one(one_slot, gated, blocker):
     gated.submit(X, timeout=2 * PATIENCE)
-    one_slot._dispatcher._alarm.set()  # It may be asleep already, until it looks for long launches.
-    assert asleep.wait(PATIENCE)
-    error = gated.submit(X, timeout=0.01).exception(PATIENCE / 2)
-    assert isinstance(error, pa.DeadlineExceeded)
+    for _ in range(3):  # After the first, it is surely on its way to sleep.
+        error = gated.submit(X, timeout=0.01).exception(PATIENCE / 2)
+        assert isinstance(error, pa.DeadlineExceeded)
 
 
 # Parts.
@@ -659,7 +641,7 @@ def test_the_last_part_of_a_launch_is_counted_before_it_is_seen(rt, gate, cut_in
     counted = []
     futures = exe.execute([[gate.pending_ones()], [ONES]])
     futures[1].result(PATIENCE)
-    cut_in(_calls.PartsCall, "outcomes", before=lambda: counted.append(ends_soon(futures[0])))
+    cut_in(Dispatcher, "finish", before=lambda: counted.append(ends_soon(futures[0])))
     finish(gate, futures[0])
     assert counted == [False]
 
@@ -682,20 +664,16 @@ def test_a_launch_has_the_highest_priority_of_its_parts(devices, gate):
 def test_a_part_comes_as_the_runtime_closes(rt, cut_in):
     exe = build(rt, total, X, options=on([0], [1]))
     first = exe.execute_sharded([X], 0)
-
-    def add_part():
-        with pytest.raises(pa.RuntimeClosed):
-            exe.execute_sharded([X], 1)
-
-    cut_in(Dispatcher, "cancel", before=add_part)
-    begin_closing(rt)
+    cut_in(Dispatcher, "admit", before=lambda: begin_closing(rt))
+    with pytest.raises(pa.RuntimeClosed):
+        exe.execute_sharded([X], 1)
     assert first.cancelled()
 
 
 def test_a_close_waits_for_a_job_whose_input_is_in_another_runtime(rt, one_slot, blocker, gate):
     future = build(rt, add_one, X).submit(blocker)
     begin_closing(rt)
-    assert not rt._dispatcher.workers._stopping
+    assert not has_stopped(rt, 0.2)
     finish(gate, future)
 
 
@@ -709,30 +687,20 @@ def full(one_slot, blocker):
     return exe, exe.submit(X)
 
 
-def test_room_comes_just_before_somebody_waits_for_it(one_slot, full, monkeypatch):
+@pytest.mark.anyio
+async def test_room_comes_just_before_map_waits_for_it(one_slot, full, gate, cut_in):
     exe, queued = full
-    dispatcher = one_slot._dispatcher
-    lock = dispatcher._lock
-
-    class Late:
-        def __enter__(self):
-            dispatcher._lock = lock
-            queued.cancel()
-
-        def __exit__(self, *_):
-            pass
-
-    monkeypatch.setattr(dispatcher, "_lock", Late())
-    assert dispatcher.room(exe._target) is None
+    cut_in(Dispatcher, "room", after=lambda: [queued.cancel(), gate.open()])
+    with anyio.fail_after(PATIENCE):
+        same(await anext(exe.map([X])), X + 1)
 
 
-@pytest.mark.parametrize("crashes", [False, True])
-def test_nobody_waits_for_room_in_a_runtime_that_has_closed(one_slot, full, crashes):
-    dispatcher = one_slot._dispatcher
-    room = dispatcher.room(full[0]._target)
-    dispatcher._crash(KeyError()) if crashes else begin_closing(one_slot)
-    assert room.done()
-    assert dispatcher.room(full[0]._target) is None
+@pytest.mark.anyio
+@pytest.mark.parametrize("end", [begin_closing, give_up])
+async def test_nobody_waits_for_room_in_a_runtime_that_has_closed(one_slot, full, cut_in, end):
+    cut_in(Outcome, "add_waiter", after=lambda: end(one_slot))
+    with anyio.fail_after(PATIENCE), pytest.raises(pa.RuntimeClosed):
+        await anext(full[0].map([X]))
 
 
 @pytest.mark.anyio
@@ -767,18 +735,17 @@ async def test_map_is_closed_while_another_task_waits_for_its_result(gated, gate
 
 
 @pytest.mark.anyio
-async def test_closing_a_map_launches_no_item_in_a_cancelled_one_s_place(gated, blocker, cut_in):
-    results = gated.map([X, X])
-    with anyio.move_on_after(PATIENCE) as scope:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(results.__anext__)
-            await until(lambda: gated.statistics().queued == 2)
-            scope.cancel()
-    first, last = (future for future, _ in results._window.items)
-    order = []
-    cut_in(Future, "cancel", after=lambda: order.extend([first.done(), last.done()]))
+async def test_closing_a_map_launches_no_item_in_a_cancelled_one_s_place(
+    gated, blocker, gate, cut_in
+):
+    results = gated.map([X + 1, X + 2])
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(results.__anext__)
+        await until(lambda: gated.statistics().queued == 2)
+        tasks.cancel_scope.cancel()
+    cut_in(pa.Future, "cancel", after=lambda: finish(gate, gated.submit(X + 3)))
     await results.aclose()
-    assert order == [False, True]
+    assert gate.seen == [0, 1, 3]
 
 
 @pytest.mark.anyio
@@ -791,98 +758,3 @@ async def test_a_map_can_be_collected_while_the_runtime_s_lock_is_held(one_slot,
     results.__del__()
     assert not gated.statistics().cancelled
     await until(lambda: gated.statistics().cancelled)
-
-
-# Waking a loop.
-
-
-@pytest.mark.anyio
-async def test_what_comes_while_a_loop_drains_wakes_it_again():
-    loop, called = _wakeup.current_loop(), []
-    loop.call_soon(lambda: loop.call_soon(lambda: called.append(True)))
-    await until(lambda: called)
-
-
-@pytest.mark.anyio
-async def test_a_place_that_comes_while_a_loop_drains_waits_for_its_callback():
-    loop, order = _wakeup.current_loop(), []
-
-    class Place:
-        def done(self):
-            return False
-
-        def set_result(self, _):
-            order.append("waiter")
-
-    def end_a_future():
-        loop.call_soon(lambda: order.append("callback"))
-        loop.resume_soon(Place())
-
-    loop.call_soon(end_a_future)
-    await until(lambda: len(order) == 2)
-    assert order == ["callback", "waiter"]
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("on_the_loop", [False, True])
-async def test_a_task_is_cancelled_just_before_it_would_be_woken(on_the_loop):
-    loop = _wakeup.current_loop()
-    calls = [types.SimpleNamespace(loop=loop, outcome=None, place=loop.new_place()) for _ in "ab"]
-    calls[0].place.cancel()
-    _calls.settle_all(calls, [(1, None)] * 2, 0, loop if on_the_loop else None)
-    await until(calls[1].place.done)
-
-
-def test_a_loop_that_has_ended_runs_every_later_callback():
-    async def this_loop():
-        return _wakeup.current_loop()
-
-    loop, called = anyio.run(this_loop), []
-    for n in range(2):
-        loop.call_soon(lambda n=n: called.append(n))
-    assert called == [0, 1]
-
-
-# Workers.
-
-
-def test_a_task_comes_just_as_an_idle_worker_gives_up(monkeypatch):
-    workers, done = _workers.Workers(pytest.fail), threading.Event()
-
-    lock, was_rearmed = threading.Lock(), []
-    lock.acquire()
-
-    def task():
-        was_rearmed.append(lock.locked())  # Or the worker's next wait would end with no task.
-        done.set()
-
-    class TimesOut:
-        release = lock.release
-
-        def acquire(self, timeout=None):
-            if timeout is None or done.is_set():
-                return lock.acquire(timeout=PATIENCE)
-            workers.start(task)
-            return False
-
-    def begin(mailbox, task):
-        mailbox.task, mailbox.filled = task, TimesOut()
-
-    monkeypatch.setattr(_workers._Mailbox, "__init__", begin)
-    workers.start(lambda: None)
-    assert done.wait(PATIENCE)
-    workers.stop()
-    workers.stopped.result(PATIENCE)
-    assert was_rearmed == [True]
-
-
-def test_a_worker_that_is_busy_at_the_stop_is_awaited_and_does_not_go_idle(monkeypatch):
-    monkeypatch.setattr(_workers, "_IDLE_SECONDS", 2 * PATIENCE)
-    workers, stopped = _workers.Workers(pytest.fail), threading.Event()
-    workers.start(stopped.wait)
-    workers.stop()
-    was_early = workers.stopped.done()
-    stopped.set()
-    workers.stopped.result(PATIENCE)
-    assert not was_early

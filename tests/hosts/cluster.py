@@ -35,7 +35,8 @@ class Cluster(contextlib.AbstractContextManager):
                     __file__,
                     json.dumps([port, processes, i, heartbeat, recoverable]),
                 ],
-                env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"} | {"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))},
+                env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+                | {"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

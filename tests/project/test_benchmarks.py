@@ -29,9 +29,9 @@ SMALLEST = {
     ),
     "metrics": ("--executables 2 --rounds 1 --seconds 0.05", "With a timeline", ""),
     "peers": (
-        "--workloads add --callers 1 --rounds 1 --seconds 0.02 "
-        "--contenders run run-batched jit jaxlib pipelined asyncio.to_thread anyio.to_thread",
-        "anyio.to_thread",
+        "--workloads random collective adam --devices 4 --runs 1 --rounds 1 --seconds 0.01 "
+        "--pauses 1",
+        "The same by chained",
         "",
     ),
     "scale": (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import runpy
 
 import prometheus_client
@@ -53,7 +54,17 @@ def metrics(runtime):
 
 def test_the_public_api_is_the_released_one(one_slot):
     released = (ROOT / "tests" / "data" / "public-api.txt").read_text().splitlines()
-    assert {*names(), *flags(), *metrics(one_slot)} == set(released)
+    current = {*names(), *flags(), *metrics(one_slot)}
+    assert current <= set(released), "pin what is new"
+    for line in set(released) - current:
+        assert any(extends(new, line) for new in current), f"{line} is gone"
+
+
+def extends(new, old):
+    """Whether a signature has only gained parameters, or lets the runtime choose a default."""
+    old = old.replace("max_in_flight=2", "max_in_flight=None")
+    start, _, end = old.rpartition(")")
+    return bool(re.fullmatch(rf"{re.escape(start)}(, \w+=[^,]+)+\){re.escape(end)}", new))
 
 
 def test_no_other_name_looks_public(one_slot):

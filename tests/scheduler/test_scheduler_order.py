@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pjrt_async._scheduler import Flow, Job, Scheduler
+from pjrt_async._scheduler import UNKNOWN_WORK, Flow, Job, Scheduler
 
 
 class World:
@@ -99,12 +99,6 @@ def test_a_gang_does_not_wait_for_one_device_to_catch_up_with_another():
     assert gang in world.launched
 
 
-def test_the_fast_path_does_not_get_around_a_full_queue():
-    scheduler, flow = Scheduler(1, 1), Flow(1)
-    assert scheduler.hold(Job(flow, ()))
-    assert scheduler.borrow(flow, None, 0) is None
-
-
 def test_a_job_that_has_waited_too_long_to_finish_is_not_launched():
     world, flow = World(), Flow(9)
     world.queue(flow, count=4)
@@ -113,3 +107,42 @@ def test_a_job_that_has_waited_too_long_to_finish_is_not_launched():
     assert not world.expired
     world.finish(seconds=2.5)
     assert (world.expired, world.running) == ([job], [])
+
+
+def flow_of(microseconds):
+    flow = Flow(99)
+    flow.work = microseconds
+    return flow
+
+
+def fill(scheduler, flow, devices, count=20, priority=0):
+    launched = []
+    for _ in range(count):
+        assert scheduler.hold(job := Job(flow, devices, priority))
+        scheduler.enqueue(job, 0)
+        launched += scheduler.advance(0)[0]
+    return launched
+
+
+@pytest.mark.parametrize("devices", [(), (0,)], ids=["portable", "pinned"])
+@pytest.mark.parametrize(
+    ("max_in_flight", "microseconds", "held"),
+    [(None, 300, 6), (None, 1200, 4), (None, 4000, 2), (None, UNKNOWN_WORK, 2), (2, 300, 2)],
+)
+def test_by_default_a_device_holds_two_launches_or_5_ms(devices, max_in_flight, microseconds, held):
+    scheduler = Scheduler(1, max_in_flight)
+    assert len(fill(scheduler, flow_of(microseconds), devices)) == held
+    assert scheduler.slots_for(devices, microseconds) == held
+
+
+@pytest.mark.parametrize("flood_on", [(), (0,)], ids=["portable flood", "pinned flood"])
+@pytest.mark.parametrize("devices", [(), (0,)], ids=["portable", "pinned"])
+def test_short_launches_do_not_keep_a_long_one_from_its_slot(devices, flood_on):
+    scheduler = Scheduler(1, None)
+    running = fill(scheduler, flow_of(300), flood_on)
+    assert not fill(scheduler, long := Flow(1), devices, count=1, priority=1)
+    launched = []
+    for job in running[:5]:
+        scheduler.finish(job, True, 0)
+        launched += scheduler.advance(0)[0]
+    assert [job.flow for job in launched] == [long]
