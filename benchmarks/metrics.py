@@ -18,10 +18,10 @@ import common
 import jax
 import numpy as np
 import prometheus_client
-from pjrt_async._telemetry.meters import MOST_SAMPLES, SECONDS
 
 import pjrt_async as pa
 from pjrt_async._scheduler import Flow, Scheduler
+from pjrt_async._telemetry.meters import MOST_SAMPLES, SECONDS
 
 X = np.ones(4, np.float32)
 

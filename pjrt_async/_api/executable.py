@@ -107,7 +107,7 @@ class Executable(Description):
                 return job.result
         except BaseException as error:
             if isinstance(job, Job):
-                self._dispatcher.walk_away(job)
+                self._dispatcher.walk_away(job, error)
             elif isinstance(error, Error):
                 # A caller that retries a refused call at once must not keep the loop to itself.
                 await required_loop().give_way()

@@ -45,7 +45,7 @@ class Runtime:
     """Schedules programs on `devices`, by default all of JAX's.
 
     `max_in_flight` is the most launches that one device holds at a time, from 1 to 16. By default
-    it holds two, or up to six that are sure to take 5 ms in all.
+    it holds two, or up to six that are measured to take 5 ms in all.
     `memory_limit` is the most bytes that those launches take together, by `memory_analysis()`.
     With `inline=False`, nothing is ever launched or waited for on a caller's thread, and every
     awaited call suspends.

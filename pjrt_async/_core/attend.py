@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from math import inf
 from time import monotonic
 
 from .._loops import Loop
 from .dispatcher import Dispatcher
-from .inline import hold_until, yield_core
+from .inline import yield_core
 from .job import Job
-from .launch import Launch
 
 # The longest that a caller polls. For a program that takes longer, the two wake-ups of a hand-over
 # to a worker are under a tenth of the time.
@@ -22,7 +22,11 @@ async def attend(dispatcher: Dispatcher, job: Job, loop: Loop) -> None:
         dispatcher.end_turn(job)
     if (launch := job.launch) is None:
         return
-    is_ready = not launch.began and _issue_and_hold(dispatcher, launch)
+    is_ready = False
+    if not launch.began:
+        launch.issue()
+        began = launch.began + launch.excused
+        is_ready = dispatcher.visitors.hold(launch.variant, launch.is_ready, began, inf)
     if not is_ready and launch.variant.speed.seconds < POLL_SECONDS and dispatcher.poll(launch):
         give_up = monotonic() + POLL_SECONDS
         while dispatcher.polled is launch:
@@ -40,15 +44,3 @@ async def attend(dispatcher: Dispatcher, job: Job, loop: Loop) -> None:
     else:
         dispatcher.hand_over(launch)
     job.launch = None
-
-
-def _issue_and_hold(dispatcher: Dispatcher, launch: Launch) -> bool:
-    speed = launch.variant.speed
-    launch.issue()
-    began, patience = launch.began + launch.excused, speed.patience(launch.began)
-    waits, is_ready = speed.seconds <= patience, launch.is_ready()
-    if waits and not is_ready:
-        is_ready = hold_until(launch.is_ready, began + patience)
-    speed.note_hold(monotonic() - began, launch.began, waits)
-    dispatcher.visitors.note_launch(launch.variant.queue.name, launch.launching, is_ready)
-    return is_ready

@@ -95,6 +95,7 @@ class Crew:
         self._work()
 
     def _work(self) -> None:
+        last: object = None
         while True:
             self._is_coming = self._is_on_a_brief_one = False
             try:
@@ -106,6 +107,7 @@ class Crew:
                 self._is_on_a_brief_one = True  # First: `call` reads them in the other order.
                 self._is_coming = True
             self.call()
+            del last  # Not while others count on this thread: a finalizer may block.
             if not launch.began and launch.error is None:
                 launch.issue()
             if launch.in_line and not launch.is_ready():
@@ -115,6 +117,7 @@ class Crew:
             self._is_coming, self._is_on_a_brief_one = True, False
             loop = launch.jobs[0].loop  # Woken now, it is up when the launch has been counted.
             callbacks = [] if loop is None else loop.arm()
+            last = launch, [job.values for job in launch.jobs]
             callbacks += self._doors.finish(launch)
             del launch, loop
             if callbacks:  # They may block, even on the next job.

@@ -133,9 +133,13 @@ class Dispatcher:
         """Leave it to a worker, unless one has it."""
         self._pass(self._hand_over, launch)
 
-    def walk_away(self, job: Job) -> None:
+    def walk_away(self, job: Job, why: BaseException) -> None:
         """A job's task has been cancelled or interrupted, perhaps while it was attending."""
-        self._pass(self._walk_away, job)
+        # The collector closes a task whose loop has gone, perhaps under our lock. A pending job
+        # keeps its parked task alive, so that is one that was attending, or whose job has ended.
+        is_attending = job.gathers or job.launch is not None
+        if type(why) is not GeneratorExit if is_attending else job.ended_at == inf:
+            self._pass(self._walk_away, job)
 
     def issued(self, launch: Launch) -> None:
         """It has reached XLA, so those in line behind it may."""
@@ -245,9 +249,9 @@ class Dispatcher:
                 self._news, visitors = news, self.visitors
                 if visitors.visit is not None or visitors.uncounted:
                     self._book()
-                now = monotonic()
-                taker = change(now, *args)
-                alarm = inf if self._given_up else self._advance(now, taker)
+                taker = change(monotonic(), *args)
+                # A later time: on a timeline, a launch begins after the one whose slot it gets.
+                alarm = inf if self._given_up else self._advance(monotonic(), taker)
                 drained = self.closed is not None and self.is_drained()
             if self.crew.ready:
                 self.crew.call()
@@ -354,8 +358,8 @@ class Dispatcher:
             if job.state is not ENDED:
                 continue
             del pending[job]
-            for claim in job.claims:
-                self._donations.remove(claim)
+            if job.claims:
+                self._donations.remove(job)
             if job.inputs:
                 for input_ in job.inputs:
                     input_.source.remove_dependent(input_)

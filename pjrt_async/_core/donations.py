@@ -70,11 +70,13 @@ class Donations:
         for key in claim.reads:
             self._readers[key] += 1
 
-    def remove(self, claim: Claim) -> None:
-        self.donated -= claim.donates
-        for key in claim.reads:
-            if (others := self._readers.pop(key) - 1) > 0:
-                self._readers[key] = others
+    def remove(self, job: Job) -> None:
+        for claim in job.claims:
+            self.donated -= claim.donates
+            for key in claim.reads:
+                if (others := self._readers.pop(key) - 1) > 0:
+                    self._readers[key] = others
+        job.claims = ()
 
     def _refuse_any_second_use(
         self, variant: Variant, keys: list[int], indices: Sequence[int]

@@ -145,6 +145,23 @@ class Visitors:
                 break
         return not left
 
+    def hold(
+        self, variant: Variant, is_ready: Callable[[], bool], began: float, until: float
+    ) -> bool:
+        """After a launch, keep its caller if the result is about to come. True if it has come.
+
+        Not `block_until_ready`: the launch may be behind an input, or other code's, for any time.
+        """
+        speed, launched = variant.speed, monotonic()
+        patience = speed.patience(began)
+        waits = speed.seconds <= patience and launched < until
+        until = min(launched + patience, until) if waits else launched
+        while not (has_come := is_ready()) and monotonic() < until:
+            yield_core()
+        speed.note_hold(monotonic() - began, began, waits)
+        self.note_launch(variant.queue.name, launched - began, has_come)
+        return has_come
+
     def note_launch(self, name: str, seconds: float, is_ready: bool) -> None:
         """XLA:CPU blocks a launch while 32 others are pending on its device, whoever made them."""
         if seconds > (5 * _BLOCKED_SECONDS if is_ready else _BLOCKED_SECONDS):
@@ -158,12 +175,3 @@ class Visitors:
                 seconds,
                 away,
             )
-
-
-def hold_until(is_ready: Callable[[], bool], give_up: float) -> bool:
-    # Not block_until_ready: the launch may be behind an input, or other code's, for any time.
-    while monotonic() < give_up:
-        yield_core()
-        if is_ready():
-            return True
-    return False

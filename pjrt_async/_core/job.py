@@ -139,7 +139,7 @@ def tell(news: list[Job | Dependent], here: Loop | None = None) -> Callbacks:
             callbacks += job()
             continue
         if job.state is ENDED:  # Not under the lock: freeing an array can run users' code.
-            job.values, job.claims = [], ()
+            job.values = []
         if (loop := job.loop) is None:
             callbacks += job.settle()
         elif loop is not here:

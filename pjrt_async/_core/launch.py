@@ -25,18 +25,6 @@ class Launch:
     One thread at a time has it, and calls `issue` and then `collect`. Neither raises an error.
     """
 
-    __slots__ = (
-        "began",
-        "error",
-        "in_line",
-        "jobs",
-        "launching",
-        "on_caller",
-        "outputs",
-        "seat",
-        "variant",
-    )
-
     def __init__(self, seat: _scheduler.Job, jobs: Sequence[Job], variant: Variant) -> None:
         self.seat = seat  # What the scheduler knows it by, with its devices.
         self.jobs = jobs

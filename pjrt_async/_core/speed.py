@@ -19,6 +19,7 @@ _PAUSE_SECONDS = 2e-3
 _COLD_SECONDS = 800e-6
 # One slow measurement is usually the operating system's doing.
 _STRIKES = 3
+_LEAST_SECONDS = 1e-5
 
 # A program within both limits takes about a millisecond at worst.
 _SMALL_FLOPS = 4e6
@@ -39,22 +40,9 @@ _HOST_TRANSFERS = {"infeed", "outfeed", "recv", "send"}
 class Speed:
     """Says how much of a launch its caller's thread, which may be an event loop's, can do itself.
 
-    If the data cannot matter, the fastest run is the program's true time: a slower one has waited
+    If shapes bound the program, its fastest run is near its true time: a much slower one has waited
     for something else. Threads update this without a lock, and a lost update costs one measurement.
     """
-
-    __slots__ = (
-        "_can_dispatch",
-        "bounded",
-        "dispatches",
-        "hold",
-        "is_pure",
-        "last_used",
-        "lately",
-        "quick",
-        "seconds",
-        "strikes",
-    )
 
     def __init__(self, program: Program) -> None:
         loaded, opcodes = program.loaded, program.opcodes
@@ -78,9 +66,12 @@ class Speed:
         arrays = (len(program.parameters) + len(program.results)) * len(loaded.devices)
         waking = min((len(loaded.devices) - 1) * _SECONDS_A_DEVICE, _COLD_SECONDS)
         self.hold = _HOLD_SECONDS + arrays * _SECONDS_AN_ARRAY + waking
-        self.quick = self.bounded and small and len(loaded.devices) == 1  # It beats a hop.
+        self._can_be_quick = self.bounded and len(loaded.devices) == 1
+        self.quick = self._can_be_quick and small  # It ends in less time than a hop takes.
         self.seconds = _HOLD_SECONDS if self.quick else math.inf  # From its launch to its end.
-        self.dispatches = False  # Whether its launch has been seen to return before it ends.
+        self.dispatches = (
+            False  # Whether XLA runs it elsewhere, and its launch was seen to be short.
+        )
         self.strikes = 0
         self.last_used = -math.inf
         self.lately = math.inf  # A low estimate of the last few runs, whatever their data.
@@ -95,12 +86,13 @@ class Speed:
 
     def note_run(self, launching: float, seconds: float, now: float) -> None:
         """A launch has succeeded. A failed one may have ended early, and proves nothing."""
+        seconds = max(seconds, _LEAST_SECONDS)  # A batch may be excused more than it took.
         self.last_used, self.lately = now, min(seconds, self.lately * 1.5)
         if self.bounded:
             if self._can_dispatch and launching <= self.hold + _COLD_SECONDS:
                 self.dispatches = True
             if seconds < self.seconds:
-                self.seconds, self.quick = seconds, seconds <= _HOLD_SECONDS
+                self.seconds, self.quick = seconds, self._can_be_quick and seconds <= _HOLD_SECONDS
 
     def note_hold(self, seconds: float, began: float, waited: bool) -> None:
         """A caller has been held, by the launch alone unless it `waited` for the result too."""

@@ -26,6 +26,8 @@ from .callbacks import CallbackGuard
 
 QuickLaunch: TypeAlias = Callable[..., list[Array] | None]
 
+_QUICK_COPY_BYTES = 1 << 20
+
 
 class _Inlet:
     """Makes a value into the array that one parameter takes on given devices."""
@@ -68,9 +70,9 @@ class _Inlet:
         return self._aval.shape, self._aval.dtype, self.sharding, str(self._layout)
 
     def is_at_hand(self, value: Any) -> bool:
-        """Whether `take` neither waits for a device nor compiles a transfer."""
+        """Whether `take` neither waits for a device, nor compiles a transfer, nor copies much."""
         if type(value) is ndarray:
-            return not self._relays
+            return not self._relays and (self._slices is None or value.nbytes <= _QUICK_COPY_BYTES)
         if value.is_deleted() or value.ndim < self._aval.ndim:
             return False
         if self._layout is not None and layout_of(value) != self._layout:
@@ -82,6 +84,7 @@ class _Inlet:
         return bool(
             own.num_devices == theirs.num_devices == 1
             and not self._relays
+            and value.nbytes <= _QUICK_COPY_BYTES
             and own.memory_kind == theirs.memory_kind
             and arrays.devices_in_order(theirs)[0].client is self._devices[0].client
         )

@@ -70,7 +70,7 @@ class Split:
     ) -> None:
         """Put in the results of one launch. The last calls `done` with the whole leaves."""
         with self._lock:
-            if not self._leaves:  # On a worker: running out of memory is only this call's failure.
+            if not self._leaves:  # Only now, so that running out of memory fails this call alone.
                 self._leaves = [np.empty((self._rows, *p.shape[1:]), p.dtype) for p in pieces]
             for leaf, piece in zip(self._leaves, pieces, strict=True):
                 leaf[start:end] = piece

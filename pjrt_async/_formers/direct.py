@@ -9,7 +9,7 @@ from typing import Any
 from .._arguments.signature import Chained, Signature
 from .._assignment import Fleet
 from .._core import Dispatcher, Job, Launch, Route, Terms, Variant, as_error
-from .._core.inline import Visit, hold_until
+from .._core.inline import Visit
 from .._errors import ExecutionError
 from .._futures import ResultType
 from .._loops import Loop
@@ -78,12 +78,15 @@ class WholeFormer:
                 outputs = launch(*values)
             if outputs is None:  # A value has to be moved first.
                 return self._go_on(visit)
-            if not (outputs[0].is_ready() or self._hold(outputs, visit)):
-                return self._go_on(visit, outputs)
+            is_ready = outputs[0].is_ready
+            if not is_ready() or (now := monotonic()) - start > speed.hold or speed.strikes:
+                until = 0.0 if loop is None else arrived + terms.timeout
+                if not visitors.hold(self._variant, is_ready, start, until):
+                    return self._go_on(visit, outputs)
+                now = monotonic()
             block_until_ready(outputs)  # A failed result is ready too; this raises.
-            now = monotonic()
-            if now - start > speed.hold or speed.strikes or not speed.quick:
-                self._note_time(start, now)
+            if not speed.quick:
+                speed.note_run(inf, now - start, now)
             speed.last_used = now
             if visitors.leave(visit, now):
                 return self._jobs.types[terms.flat].present(outputs)
@@ -105,24 +108,6 @@ class WholeFormer:
             dispatcher.crew.expect()
         dispatcher.admit(job := self.new_job(values, terms, arrived, loop))
         return job
-
-    def _hold(self, outputs: list[Array], visit: Visit) -> bool:
-        """Wait for a launch that has not ended at once, if it is about to."""
-        _, _, terms, arrived, loop, start = visit
-        speed, launched = self._speed, monotonic()
-        patience = speed.patience(start)
-        waits = loop is not None and speed.seconds <= patience
-        give_up = min(launched + patience, arrived + terms.timeout)
-        if waits and hold_until(outputs[0].is_ready, give_up):
-            return True
-        speed.note_hold(monotonic() - start, start, waits)
-        self._visitors.note_launch(self._variant.queue.name, launched - start, False)
-        return False
-
-    def _note_time(self, start: float, now: float) -> None:
-        self._speed.note_hold(now - start, start, True)
-        self._speed.note_run(inf, now - start, now)
-        self._visitors.note_launch(self._variant.queue.name, now - start, True)
 
     def _go_on(
         self, visit: Visit, outputs: list[Array] | None = None, failure: Exception | None = None

@@ -211,7 +211,7 @@ class _RowsLaunch(Launch):
 
     def _start(self) -> list[Array] | None:
         batch, bucket = self.seat, self.seat.bucket
-        if self._is_plain:
+        if self._is_plain and self.jobs[0].ended_at == inf:  # They end together, if given up on.
             rows, table = batch.rows, [job.values for job in self.jobs]
         else:
             rows, table = self._rows_on_host()

@@ -91,7 +91,6 @@ class _WholeJob(Job):
 
 
 class _WholeLaunch(Launch):
-    __slots__ = ()
     seat: _WholeJob
 
     def conclude(self, scheduler: Scheduler, now: float) -> Endings:

@@ -38,7 +38,7 @@ class Flow(Counters):
         self.launch_bytes = launch_bytes  # What one launch takes of each device's memory budget.
         self.lanes: dict[tuple[int, ...], Lane] = {}
         self.times = RunTimes()
-        self.work = UNKNOWN_WORK  # The microseconds that each launch is sure to take.
+        self.work = UNKNOWN_WORK  # The microseconds that a launch takes, if its shapes bound it.
         self.cost = 0.0  # The device time that a launch is charged before it has been measured.
 
 

@@ -19,7 +19,7 @@ from .heap import Entry, Heap
 from .jobs import UNKNOWN_WORK, Flow, Job, Lane
 
 # Without a `max_in_flight`, a device takes launches beyond the usual ones while all that it holds
-# are sure to end within this many microseconds. They keep it busy while threads wake.
+# are measured to end within this many microseconds. They keep it busy while threads wake.
 _USUAL_SLOTS, _MOST_SLOTS, _MOST_WORK = 2, 6, 5000
 
 

@@ -21,6 +21,7 @@ from support import (
 )
 
 import pjrt_async as pa
+from pjrt_async._core import Launch
 
 pytestmark = pytest.mark.anyio
 
@@ -69,6 +70,29 @@ async def test_a_job_prefers_the_device_of_its_input_unless_that_is_busier(rt, d
     assert ids_of(await exe.run(x)) == [6]
     (await rt.compile(gate.program, X)).submit(X, device=6)
     assert ids_of(await exe.run(x)) != [6]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("size", [4, 100_000, 1_000_000])
+async def test_an_input_is_moved_whole_however_large_it_is(rt, devices, gate, dtype, size):
+    values = (np.arange(size) % 100).astype(dtype).reshape(2, -1)
+    exe, x = await rt.compile(jnp.negative, values), jax.device_put(values, devices[6])
+    (await rt.compile(gate.program, X)).submit(X, device=6)
+    for device in (None, None, 2, 2, 2):
+        result = await exe.run(x, device=device)
+        assert ids_of(result) == [device or 0]
+        assert (np.asarray(result) == -values).all()
+
+
+async def test_a_large_input_stays_where_it_is_behind_its_own_executable(devices, cut_in, gate):
+    values = np.ones(1 << 24, np.float32)
+    async with pa.Runtime(devices, inline=False) as rt:
+        exe, x = await rt.compile(jnp.max, values), jax.device_put(values, devices[6])
+        exe._version.variants[0, ()].speed.note_run(1, 1e-3, 0)
+        cut_in(Launch, "issue", before=gate.hold)
+        futures = [exe.submit(x) for _ in range(4)]
+        gate.open()
+    assert [ids_of(future.result()) for future in futures] == [[6]] * 4
 
 
 async def test_a_full_queue_refuses_only_that_executable(one_slot, gated, gate):

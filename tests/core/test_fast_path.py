@@ -146,6 +146,17 @@ async def test_a_collective_takes_the_fast_path_unless_an_input_is_pending(
 
 @pytest.mark.usefixtures("fast_machine")
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_large_argument_is_split_or_moved_on_a_worker(rt, devices, launching_threads):
+    large = np.ones(1 << 19, np.float32)
+    gang = await rt.compile(jnp.sum, large, options=on([0], [1]))
+    single, there = await rt.compile(jnp.sum, large), jax.device_put(large, devices[1])
+    for _ in range(3):
+        await gang.run(np.stack([large, large])), await single.run(there, device=0)
+    assert len(launching_threads) == 6
+
+
+@pytest.mark.usefixtures("fast_machine")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_run_that_failed_early_proves_nothing(one_slot, launching_threads):
     exe, failed = await one_slot.compile(lambda x: jax.lax.top_k(x, 2), ONES), failed_ones()
     await until(failed.is_ready)
@@ -195,6 +206,13 @@ async def test_without_inline_every_call_suspends_and_no_caller_launches(
         same(await exe.submit(X), X + 1)
     assert len(launching_threads) == 11
     assert threading.current_thread() not in launching_threads
+
+
+def test_a_batch_that_beat_its_allowance_is_not_taken_for_brief_for_ever(one_slot):
+    measured = build(one_slot, scalar_loop, 1)._version.variants[0, ()].speed
+    for seconds in [-1e-4] + [0.01] * 20:
+        measured.note_run(0, seconds, 0)
+    assert measured.lately == 0.01
 
 
 def test_inline_is_true_or_false():

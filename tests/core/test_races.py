@@ -4,7 +4,9 @@ The seam is the core's own interface: `cut_in` acts just before or after a door 
 a visit's `enter` or `leave`, or a launch's `issue`.
 """
 
+import asyncio
 import threading
+import weakref
 
 import anyio
 import jax
@@ -14,7 +16,7 @@ import pytest
 from support import ONES, PATIENCE, Gate, X, add_one, build, on, same, total, until
 
 import pjrt_async as pa
-from pjrt_async._core import Dispatcher, Launch, attend
+from pjrt_async._core import Dispatcher, Launch, attend, dispatcher
 from pjrt_async._core.inline import Visitors
 from pjrt_async._futures import Outcome, outcome_of
 from pjrt_async._loops import checkpoint, current_loop
@@ -63,9 +65,9 @@ def has_stopped(runtime, seconds=PATIENCE):
 
 def expire(runtime, future):
     """Bring a job's deadline forward to now."""
-    dispatcher, job = runtime._dispatcher, outcome_of(future).job
-    dispatcher.at_rest(lambda: dispatcher.scheduler.bring_forward(job, 0))
-    dispatcher.tick()
+    core, job = runtime._dispatcher, outcome_of(future).job
+    core.at_rest(lambda: core.scheduler.bring_forward(job, 0))
+    core.tick()
     assert isinstance(future.exception(PATIENCE), pa.DeadlineExceeded)
 
 
@@ -343,19 +345,21 @@ async def test_a_launch_is_not_left_to_a_poller_if_a_job_has_begun_to_wait(one_s
 
 @pytest.mark.anyio
 @pytest.mark.usefixtures("patient_pollers")
-async def test_a_batch_that_is_taken_from_its_poller_is_not_launched_again(one_slot, gate, cut_in):
+async def test_a_batch_that_is_taken_from_its_poller_is_not_launched_again(
+    one_slot, cut_in, monkeypatch
+):
     exe, issues = await one_slot.compile(add_one, ROW, batching=BATCHING), []
-    gate.pending_ones()  # The device runs nothing else before the gate opens.
+    monkeypatch.setattr(Launch, "is_ready", lambda _: False)
     cut_in(Launch, "issue", after=lambda: issues.append(threading.current_thread()))
     with anyio.fail_after(PATIENCE):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(exe.run, ROW)
             await until(lambda: issues)
             tasks.start_soon(exe.run, ROW)
-            await until(lambda: exe.statistics().submitted == 2)
-            gate.open()
+            await until(lambda: exe.statistics().succeeded)
+            exe.submit(ROW).result(PATIENCE)  # Has the second taken from its poller.
     assert issues == [threading.current_thread()]
-    assert (exe.statistics().succeeded, exe.statistics().launches) == (2, 2)
+    assert (exe.statistics().succeeded, exe.statistics().queued) == (3, 0)
 
 
 @pytest.mark.anyio
@@ -403,6 +407,17 @@ def test_a_worker_that_finishes_as_the_runtime_gives_up_ends_the_job_once(
     future = gated.submit(X)
     assert has_stopped(one_slot)
     assert isinstance(future.exception(0), pa.RuntimeClosed)
+
+
+@pytest.mark.anyio
+async def test_a_batch_that_is_lost_before_it_reaches_xla_is_not_run(one_slot, gate, cut_in):
+    exe = await one_slot.compile(gate.program, ROW, batching=BATCHING)
+    gate.open()
+    cut_in(Launch, "issue", before=lambda: give_up(one_slot))
+    with pytest.raises(pa.RuntimeClosed):
+        await exe.run(ROW)
+    assert has_stopped(one_slot)
+    assert not gate.seen
 
 
 def test_a_visit_ends_after_the_runtime_has_given_up(one_slot, cut_in):
@@ -611,6 +626,46 @@ def test_a_job_that_waited_for_an_expired_one_is_launched_at_once(one_slot, rt, 
     first, second = exe.submit(build(rt, gate.program, X).submit(X)), exe.submit(X)
     expire(one_slot, first)
     same(second.result(PATIENCE), X)
+
+
+def test_a_job_finishes_before_its_caller_has_been_told_that_it_expired(
+    one_slot, gated, gate, cut_in
+):
+    step = build(one_slot, jax.jit(add_one, donate_argnums=0), X)
+    step.submit(X).result(PATIENCE)
+    future = gated.submit(x := jnp.asarray(X) + 0)
+    gate.wait_for_entry()
+    cut_in(dispatcher, "tell", before=lambda: finish(gate, gated.submit(X)))
+    expire(one_slot, future)
+    step.submit(x).result(PATIENCE)
+    assert x.is_deleted(), "an array that still had a reader would be copied"
+
+
+# Finalizers, which run wherever the last reference goes.
+
+
+def test_an_argument_s_finalizer_may_wait_for_a_job(one_slot, gated, gate):
+    x, results, done = jnp.asarray(X) + 0, [], threading.Event()
+    weakref.finalize(x, lambda: [results.append(gated.submit(X).result(PATIENCE)), done.set()])
+    gated.submit(x)
+    del x
+    gate.open()
+    assert done.wait(PATIENCE)
+    same(results, [X])
+
+
+@pytest.mark.parametrize("batching", [None, BATCHING], ids=["parked", "gathering"])
+def test_an_abandoned_task_can_be_collected_under_the_runtime_s_lock(one_slot, gate, batching):
+    exe, loop = build(one_slot, gate.program, ROW, batching=batching), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # It would report its pending task.
+    loop.create_task(call := exe.run(ROW))
+    loop.call_soon(loop.stop)
+    loop.run_forever()
+    loop.close()
+    finish(gate, exe.submit(ROW))
+    collector = threading.Thread(target=call.close, daemon=True)
+    one_slot._dispatcher.at_rest(lambda: [collector.start(), collector.join(PATIENCE)])
+    assert not collector.is_alive()
 
 
 # Deadlines.

@@ -118,7 +118,8 @@ def flow_of(microseconds):
 def fill(scheduler, flow, devices, count=20, priority=0):
     launched = []
     for _ in range(count):
-        assert scheduler.hold(job := Job(flow, devices, priority))
+        job = Job(flow, devices, priority)
+        assert scheduler.hold(job)
         scheduler.enqueue(job, 0)
         launched += scheduler.advance(0)[0]
     return launched
