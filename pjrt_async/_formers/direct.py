@@ -78,13 +78,15 @@ class WholeFormer:
                 outputs = launch(*values)
             if outputs is None:  # A value has to be moved first.
                 return self._go_on(visit)
-            is_ready = outputs[0].is_ready
-            if not is_ready() or (now := monotonic()) - start > speed.hold or speed.strikes:
+            if not outputs[0].is_ready() or (now := monotonic()) - start > speed.hold or speed.strikes:
                 until = 0.0 if loop is None else arrived + terms.timeout
-                if not visitors.hold(self._variant, is_ready, start, until):
+                if not visitors.hold(self._variant, outputs[0].is_ready, start, until):
                     return self._go_on(visit, outputs)
                 now = monotonic()
-            block_until_ready(outputs)  # A failed result is ready too; this raises.
+            if len(outputs) == 1:  # A failed result is ready too; these raise.
+                outputs[0].block_until_ready()
+            else:
+                block_until_ready(outputs)
             if not speed.quick:
                 speed.note_run(inf, now - start, now)
             speed.last_used = now

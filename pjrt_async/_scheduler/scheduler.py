@@ -218,21 +218,18 @@ class Scheduler(Slots):
 
         `times` has, for each in turn, when it arrived, was launched and ended.
         """
-        arrived, launched, ended = times[::3], times[1::3], times[2::3]
-        ran, meter = list(map(sub, ended, launched)), flow.meter
-        flow.submitted += len(ran)
-        flow.succeeded += len(ran)
-        flow.launches += len(ran)
+        launched, ended, meter = times[1::3], times[2::3], flow.meter
+        flow.submitted += len(ended)
+        flow.succeeded += len(ended)
+        flow.launches += len(ended)
         for device in devices:
-            self.launches[device] += len(ran)
-            self._busy[device] += sum(ran)
-        if flow.times.least and min(ran) < flow.times.least:
-            flow.times.add(min(ran), ended[-1])
-        meter.flops += flow.flops * len(devices) * len(ran)
-        meter.queue.samples += map(sub, launched, arrived)
-        meter.execute.samples += ran
-        meter.job.samples += map(sub, ended, arrived)
-        if len(meter.job.samples) >= MOST_SAMPLES:
+            self.launches[device] += len(ended)
+            self._busy[device] += sum(map(sub, ended, launched))
+        if flow.times.least and (least := min(map(sub, ended, launched))) < flow.times.least:
+            flow.times.add(least, ended[-1])
+        meter.flops += flow.flops * len(devices) * len(ended)
+        meter.visits += times
+        if len(meter.visits) >= 3 * MOST_SAMPLES:
             meter.fold()
 
     def _start(self, job: Job, now: float) -> None:

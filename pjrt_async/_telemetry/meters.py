@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .stats import ExecutableStatistics
 
@@ -14,8 +15,8 @@ from .stats import ExecutableStatistics
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-5, 3) for step in (1, 2.5, 5))
 ROWS = tuple(2**power for power in range(13))
 
-# Sorting this many samples into buckets at once takes a tenth of the time for each.
-MOST_SAMPLES = 256
+# Putting this many samples into buckets at once takes a tenth of the time for each.
+MOST_SAMPLES = 512
 
 
 class Distribution(NamedTuple):
@@ -28,23 +29,20 @@ class Histogram:
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.samples: list[float] = []  # Any thread may append.
-        self._bounds = bounds
+        self._bounds = np.array(bounds, float)
         self._folded = Distribution((0,) * (len(bounds) + 1), 0.0)
 
     def fold(self) -> Distribution:
         """Count the new samples. Call it under the dispatcher's lock."""
         if new := self.samples[:]:
             del self.samples[: len(new)]
-            new.sort()
-            counts, start = list(self._folded.counts), 0
-            while start < len(new):
-                bucket = bisect_left(self._bounds, new[start])
-                is_last = bucket == len(self._bounds)
-                end = len(new) if is_last else bisect_right(new, self._bounds[bucket], start)
-                counts[bucket] += end - start
-                start = end
-            self._folded = Distribution(tuple(counts), self._folded.total + sum(new))
+            self.add(np.fromiter(new, float))
         return self._folded
+
+    def add(self, values: np.ndarray[Any, Any]) -> None:
+        counts, total = self._folded
+        new = np.bincount(self._bounds.searchsorted(values), minlength=len(counts))
+        self._folded = Distribution(tuple((new + counts).tolist()), total + float(values.sum()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -70,6 +68,7 @@ class Meter:
         "queue",
         "residents",
         "rows_padded",
+        "visits",
         "wake",
     )
 
@@ -80,15 +79,24 @@ class Meter:
         self.wake = Histogram(SECONDS)
         self.compile = Histogram(SECONDS)
         self.batch_rows = Histogram(ROWS)
+        # When jobs arrived, were launched and ended, in threes: `queue`, `execute` and `job` in one.
+        self.visits: list[float] = []
         self.rows_padded = 0
         self.flops = 0.0
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
 
     def fold(self) -> None:
+        if self.visits:
+            arrived, launched, ended = np.fromiter(self.visits, float).reshape(-1, 3).T
+            self.visits = []
+            self.queue.add(launched - arrived)
+            self.execute.add(ended - launched)
+            self.job.add(ended - arrived)
         for histogram in (self.queue, self.execute, self.job, self.wake, self.batch_rows):
             histogram.fold()
 
     def read(self, statistics: ExecutableStatistics, longest_launch: float) -> ExecutableReading:
+        self.fold()
         return ExecutableReading(
             statistics=statistics,
             queue_seconds=self.queue.fold(),
