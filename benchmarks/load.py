@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from common import (
     closed_loop,
+    import_minilm,
     mlp_weights,
     open_loop,
     print_header,
@@ -74,6 +75,22 @@ class Model:
                 task.cancel()
 
 
+class MiniLM(Model):
+    """The example's model, on rows of 16 tokens."""
+
+    def __init__(self, runtime):
+        minilm, row = import_minilm(), (np.full((1, 16), 2000, np.int32), np.ones((1, 16), bool))
+        weights, batching = minilm.load_weights(), pa.Batching(minilm.BATCHING.sizes)
+        jitted = functools.partial(jax.jit(minilm.forward), jax.device_put(weights))
+        full = [leaf.repeat(batching.sizes[-1], 0) for leaf in row]
+        self.run_time = seconds_a_call(lambda: jitted(*full))
+        self.executable = asyncio.run(
+            runtime.compile(minilm.forward, *row, weights=weights, batching=batching)
+        )
+        self.run = functools.partial(self.executable.run, *row)
+        self.expected = np.asarray(jitted(*row))
+
+
 def resident_mb():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
@@ -118,7 +135,9 @@ async def overloaded(model, call, seconds, seed):
 def overload(runtime, run_time, rounds, seconds):
     plain, batched = Model(runtime, run_time), Model(runtime, run_time, BATCHING)
     threaded = in_pool(plain.blocking, 2)
+    minilm = MiniLM(runtime)
     ways = {
+        "pjrt_async, batched MiniLM": (minilm, minilm.run),
         "pjrt_async": (plain, plain.run),
         "pjrt_async, batched": (batched, batched.run),
         "2 threads and wait_for": (plain, lambda timeout: asyncio.wait_for(threaded(ROW), timeout)),

@@ -239,11 +239,8 @@ def loop_if_unhindered(now: float) -> Loop | None:
     return loop
 
 
-async def checkpoint() -> tuple[Loop, bool]:
-    """Honour cancellation, and yield if the task's slice is spent.
-
-    Gives the caller's loop, and whether other tasks have run meanwhile.
-    """
+async def checkpoint() -> Loop:
+    """Honour cancellation, and yield if the task's slice is spent. Gives the caller's loop."""
     loop, now = required_loop(), monotonic()
     task = loop.current_task()
     if id(task) != loop.slice_owner:
@@ -251,7 +248,6 @@ async def checkpoint() -> tuple[Loop, bool]:
     # anyio sees only its own scopes, and Task.cancel() acts at a yield.
     if now > loop.slice_end or (isinstance(loop, _AsyncioLoop) and task.cancelling()):
         await loop.yield_and_renew(task)
-        return loop, True
-    if loop.scoped_tasks is None or ref(task) in loop.scoped_tasks:
+    elif loop.scoped_tasks is None or ref(task) in loop.scoped_tasks:
         await loop.raise_if_cancelled()
-    return loop, False
+    return loop

@@ -89,10 +89,7 @@ class Executable(Description):
             else:
                 terms = self._terms(priority, timeout, device, key)
             values = version.whole.check(args)
-            if (loop := loop_if_unhindered(now)) is None:
-                loop, has_yielded = await checkpoint()
-                if has_yielded:
-                    version.whole.check_still_alive(values)
+            loop = loop_if_unhindered(now) or await checkpoint()
             job = version.former.start(values, terms, now, loop)
             if not isinstance(job, Job):
                 return job

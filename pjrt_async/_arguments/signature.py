@@ -169,12 +169,6 @@ class Signature:
         except InvalidArgument as error:
             raise InvalidArgument(f"{name}: {error}") from None
 
-    def check_still_alive(self, values: list[Any]) -> None:
-        for value in values:
-            if type(value) is DeviceArray and value.is_deleted():
-                index = next(i for i, each in enumerate(values) if each is value)
-                raise self._leaves[index].mismatch(_DELETED)
-
     def _flatten(self, args: Sequence[Any]) -> list[Any]:
         if not self._is_usable:
             raise InvalidArgument(

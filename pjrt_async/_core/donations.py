@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import InvalidArgument
+from .._pjrt.arrays import any_deleted
 from .job import Job
 from .variant import Variant
 
@@ -25,18 +26,24 @@ class Donations:
     """Owns the claims of the pending jobs. A state has many leaves, so this works on whole sets."""
 
     def __init__(self, pending: Iterable[Job]) -> None:
-        self.donated: set[int] = set()
+        self._donated: set[int] = set()
         self._pending = pending
-        self._has_had_donors = False  # Until then nobody needs claims, and no job has any.
+        self.has_had_donors = False  # Until then nobody needs claims, and no job has any.
         self._readers: collections.Counter[int] = collections.Counter()
 
     def claim_for(
         self, job: Job, values: Sequence[Any] | None = None, indices: Sequence[int] | None = None
     ) -> Claim | None:
         """`check` for all of a job's values, or for some that have just come."""
-        if self._has_had_donors or job.variant.donates:
+        if self.has_had_donors or job.variant.donates:
             return self.check(job.variant, job.values[:] if values is None else values, indices)
         return None
+
+    def are_free(self, variant: Variant, values: Sequence[Any]) -> bool:
+        """Whether a visit may use its values as they are. A donor may have just ended."""
+        if (variant.donates or self._donated) and self.check(variant, values).spared:
+            return False
+        return not any_deleted(values)
 
     def check(
         self, variant: Variant, values: Sequence[Any], indices: Sequence[int] | None = None
@@ -45,8 +52,8 @@ class Donations:
 
         `indices` are the values' among the parameters. Either may run over several devices' rows.
         """
-        if not self._has_had_donors:
-            self._has_had_donors = True
+        if not self.has_had_donors:
+            self.has_had_donors = True
             for job in self._pending:
                 self.add(job, self.claim_for(job))
         keys = list(map(id, values))
@@ -57,7 +64,7 @@ class Donations:
                 flags = [variant.donated[index % len(variant.donated)] for index in indices]
             donates.update(itertools.compress(keys, flags))
         every = set(keys)
-        if not self.donated.isdisjoint(every) or (donates and len(every) < len(keys)):
+        if not self._donated.isdisjoint(every) or (donates and len(every) < len(keys)):
             self._refuse_any_second_use(variant, keys, indices or range(len(keys)))
         spared = self._readers.keys() & donates if self._readers else set()
         return Claim(values, donates, every - donates, spared)
@@ -66,13 +73,13 @@ class Donations:
         if claim is None:
             return
         job.claims = [*job.claims, claim]
-        self.donated |= claim.donates
+        self._donated |= claim.donates
         for key in claim.reads:
             self._readers[key] += 1
 
     def remove(self, job: Job) -> None:
         for claim in job.claims:
-            self.donated -= claim.donates
+            self._donated -= claim.donates
             for key in claim.reads:
                 if (others := self._readers.pop(key) - 1) > 0:
                     self._readers[key] = others
@@ -84,7 +91,7 @@ class Donations:
         seen: dict[int, Any] = {}
         for key, index in zip(keys, indices, strict=True):
             parameter = variant.parameters[index % len(variant.parameters)]
-            if key in self.donated:
+            if key in self._donated:
                 raise InvalidArgument(
                     f"{parameter.name}: expected a live array, got one donated to a pending job"
                 )

@@ -92,8 +92,8 @@ class Visitors:
                 or self._scheduler.open_at[0] & route.mask != route.mask
                 or route.flow.queued >= route.flow.max_queued
                 or (
-                    (variant.donates or donations.donated)
-                    and donations.check(variant, values).spared
+                    (variant.donates or donations.has_had_donors)
+                    and not donations.are_free(variant, values)
                 )
             ):
                 return False

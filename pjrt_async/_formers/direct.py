@@ -78,7 +78,11 @@ class WholeFormer:
                 outputs = launch(*values)
             if outputs is None:  # A value has to be moved first.
                 return self._go_on(visit)
-            if not outputs[0].is_ready() or (now := monotonic()) - start > speed.hold or speed.strikes:
+            if (
+                not outputs[0].is_ready()
+                or (now := monotonic()) - start > speed.hold
+                or speed.strikes
+            ):
                 until = 0.0 if loop is None else arrived + terms.timeout
                 if not visitors.hold(self._variant, outputs[0].is_ready, start, until):
                     return self._go_on(visit, outputs)

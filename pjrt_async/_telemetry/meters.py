@@ -79,7 +79,7 @@ class Meter:
         self.wake = Histogram(SECONDS)
         self.compile = Histogram(SECONDS)
         self.batch_rows = Histogram(ROWS)
-        # When jobs arrived, were launched and ended, in threes: `queue`, `execute` and `job` in one.
+        # In threes, when a job arrived, was launched and ended: for `queue`, `execute` and `job`.
         self.visits: list[float] = []
         self.rows_padded = 0
         self.flops = 0.0

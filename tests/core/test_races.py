@@ -224,13 +224,14 @@ def test_two_threads_donate_one_array_and_one_takes_the_fast_path(one_slot, cut_
 
 
 @pytest.mark.parametrize("donates", [False, True])
-def test_a_donor_ends_between_the_check_and_the_fast_path(one_slot, cut_in, donates):
+def test_a_donor_ends_between_the_check_and_the_fast_path(one_slot, cut_in, capfd, donates):
     step = build(one_slot, jax.jit(add_one, donate_argnums=0), X)
     exe, state = step if donates else build(one_slot, add_one, X), jnp.asarray(X) + 0
     exe.submit(jnp.asarray(X) + 0).result(PATIENCE)
     cut_in(Visitors, "enter", before=lambda: same(step.submit(state).result(PATIENCE), X + 1))
-    with pytest.raises(pa.InvalidArgument, match="deleted or donated"):
+    with pytest.raises(pa.InvalidArgument, match=r"\(x\) was deleted or donated"):
         exe.submit(state).result(PATIENCE)
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("lose", [lambda x: x.delete(), jax.jit(add_one, donate_argnums=0)])
@@ -293,14 +294,14 @@ def test_a_donor_spares_a_future_s_array_that_an_earlier_job_reads(rt, one_slot,
 @pytest.mark.anyio
 async def test_an_argument_is_deleted_while_run_gives_way(one_slot, monkeypatch):
     exe, x = await one_slot.compile(add_one, X), jnp.asarray(X) + 0
-    loop, _ = await checkpoint()
+    loop = await checkpoint()
     loop.slice_end = 0
 
     async def delete():
         x.delete()
 
     monkeypatch.setattr(loop, "give_way", delete)
-    with pytest.raises(pa.InvalidArgument, match="got an array that has been deleted"):
+    with pytest.raises(pa.InvalidArgument, match=r"\(x\) was deleted"):
         await exe.run(x)
 
 

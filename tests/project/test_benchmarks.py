@@ -21,7 +21,7 @@ SMALLEST = {
         "aiohttp fastapi litserve tokenizers uvicorn",
     ),
     "limits": ("--steps 2 --rounds 1", "deserialize", ""),
-    "load": ("--run-ms 0.5 --rounds 1 --seconds 0.05", "Runs twice as long", ""),
+    "load": ("--run-ms 0.5 --rounds 1 --seconds 0.05", "Runs twice as long", "tokenizers"),
     "loadgen": (
         "--rounds 1 --repeats 2 --seconds 0.5 --rate 100",
         "pa.bench, open loop",

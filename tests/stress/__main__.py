@@ -31,7 +31,7 @@ def main():
     sys.setswitchinterval(arguments.switch_interval)
     choices = random.Random(arguments.seed)
     for n, jobs in enumerate([JOBS_BEFORE_AN_EARLY_CLOSE] * arguments.closes + [arguments.jobs]):
-        slots = choices.choice([1, 2, 4]) if n < arguments.closes else 2
+        slots = choices.choice([1, 2, 4]) if n < arguments.closes else None
         aborts = bool((arguments.seed + n) % 2)
         played = Round(f"{arguments.seed} {n}", jobs, slots, aborts)
         played.play()

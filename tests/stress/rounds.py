@@ -96,12 +96,12 @@ class Round:
 
     def _look(self):
         """What must hold at any moment."""
-        statistics = self._runtime.statistics()
+        statistics, most = self._runtime.statistics(), self._max_in_flight or 6
         for counters in statistics.executables.values():
             parts = [getattr(counters, name) for name in (*OUTCOMES, "queued", "running")]
             assert min(parts) >= 0, counters
             assert counters.submitted == sum(parts), counters
-        assert all(0 <= d.in_flight <= self._max_in_flight for d in statistics.devices.values())
+        assert all(0 <= d.in_flight <= most for d in statistics.devices.values())
         before, self._scraped = self._scraped, self._scrape()
         assert all(self._scraped[key] >= value for key, value in before.items()), "a counter fell"
 
