@@ -16,6 +16,8 @@ _WATCH_SECONDS = 2e-3
 
 
 class Doors(Protocol):
+    in_flight: dict[Launch, None]
+
     def issued(self, launch: Launch) -> None: ...
     def finish(self, launch: Launch) -> Callbacks: ...
 
@@ -115,7 +117,8 @@ class Crew:
             launch.collect()
             # This thread takes what its launch makes room for.
             self._is_coming, self._is_on_a_brief_one = True, False
-            loop = launch.jobs[0].loop  # Woken now, it is up when the launch has been counted.
+            # An idle loop that is woken now is up when the launch has been counted.
+            loop = launch.jobs[0].loop if len(self._doors.in_flight) == 1 else None
             callbacks = [] if loop is None else loop.arm()
             last = launch, [job.values for job in launch.jobs]
             callbacks += self._doors.finish(launch)
