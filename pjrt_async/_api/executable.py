@@ -85,7 +85,7 @@ class Executable(Description):
         try:
             version = self._version or self._live()
             if timeout is device is key is None and priority is _USUAL_PRIORITY:
-                terms = self._usual_terms
+                terms = self._usual_terms  # As `_terms` would say, without the call.
             else:
                 terms = self._terms(priority, timeout, device, key)
             values = version.whole.check(args)
@@ -219,6 +219,8 @@ class Executable(Description):
         return self._submit(version, version.parts.check_list("args", args), terms, now)
 
     def _terms(self, priority: Any, timeout: Any, device: Any, key: Any) -> Terms:
+        if timeout is device is key is None and priority is _USUAL_PRIORITY:
+            return self._usual_terms
         return Terms(
             priority if type(priority) is int else checked_int("priority", priority),
             inf if timeout is None else checked_seconds("timeout", timeout),

@@ -62,7 +62,7 @@ class Job(_scheduler.Job):
     result: Any
 
     def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
-        flow, deadline = variant.queue.flow, arrived + terms.timeout
+        flow, deadline = variant.queue.flow, arrived + terms.timeout if terms.timeout < inf else inf
         _scheduler.Job.__init__(self, flow, terms.devices, terms.priority, arrived, deadline)
         self.outlives_deadline = variant.donates  # Its result is the only copy of its state.
         self.variant = variant

@@ -96,11 +96,12 @@ class Job:
 class Lane:
     """One executable's jobs for the same devices. Only the first competes with other lanes."""
 
-    __slots__ = ("devices", "floor", "flow", "jobs", "offers", "service", "ticket")
+    __slots__ = ("devices", "floor", "flow", "jobs", "offers", "queues", "service", "ticket")
 
-    def __init__(self, flow: Flow, devices: tuple[int, ...]) -> None:
+    def __init__(self, flow: Flow, devices: tuple[int, ...], queues: list[Heap[Lane]]) -> None:
         self.flow = flow
         self.devices = devices
+        self.queues = queues  # Those that its ticket stands in.
         self.jobs = Heap[Job]()
         self.floor = 0  # No job in it has a lower priority.
         self.service = 0.0  # The device time that it has had, on the devices' virtual clocks.

@@ -20,12 +20,11 @@ _MARGIN = 1.5
 class RunTimes:
     """From taking a slot to giving it back, so with any wait for the launch ahead."""
 
-    __slots__ = ("_median", "_refusing_since", "_samples", "_wary", "least", "measured_at")
+    __slots__ = ("_refusing_since", "_samples", "_wary", "least", "measured_at")
 
     def __init__(self) -> None:
         self.least = 0.0  # Until it is known.
         self.measured_at = -inf
-        self._median = 0.0
         self._samples: collections.deque[float] = collections.deque(maxlen=_MOST_SAMPLES)
         self._refusing_since = inf
         self._wary = 0
@@ -36,8 +35,11 @@ class RunTimes:
         if self._wary:
             self._wary -= 1
         if len(self._samples) >= _FEWEST_SAMPLES:
-            ordered = sorted(self._samples)
-            self.least, self._median = ordered[0], ordered[len(ordered) // 2]
+            self.least = min(self._samples)
+
+    @property
+    def _median(self) -> float:
+        return sorted(self._samples)[len(self._samples) // 2] if self.least else 0.0
 
     def note_miss(self) -> None:
         self._wary = _WARY_LAUNCHES
@@ -47,7 +49,7 @@ class RunTimes:
         if now + self.least > deadline:
             self._refusing_since = min(self._refusing_since, now)
             if now - self._refusing_since > max(_RETRY_SECONDS, _RETRY_RUN_TIMES * self.least):
-                self.least = self._median = 0.0
+                self.least = 0.0
         return now + self.least > deadline
 
     def is_behind(self, now: float, deadline: float, turns: float) -> bool:

@@ -48,7 +48,10 @@ class Scheduler(Slots):
                 self._give_up(job, now)
                 return
         job.state = QUEUED
-        self._add_alone_or_queue(job, next(self._serial))
+        if self.waiting:
+            self._add(job, next(self._serial))
+        else:
+            self._lone, self.waiting = (job, next(self._serial)), 1
 
     def enqueue_rows(self, call: Rows, now: float, loop: object = None) -> bool:
         """Like `enqueue`. If this gives True, the group gathers `loop`'s calls until `end_turn`."""

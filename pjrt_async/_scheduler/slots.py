@@ -59,12 +59,6 @@ class Slots:
     def busy_seconds(self, device: int, now: float) -> float:
         return self._busy[device] + (now - self._busy_since[device] if self.load[device] else 0)
 
-    def _add_alone_or_queue(self, job: Job, order: int) -> None:
-        if self.waiting:
-            self._add(job, order)
-        else:
-            self._lone, self.waiting = (job, order), 1
-
     def _launch_lone(self, now: float) -> Job | None:
         """What `_add`, `_next` and `_occupy` would do, if that is to launch it."""
         assert self._lone is not None
@@ -79,7 +73,7 @@ class Slots:
             self._queue_lone()
             return None
         self._lone, self.waiting = None, 0
-        lane = self._lane_of(job)
+        lane = flow.lanes.get(job.devices) or self._new_lane(job)
         clock = self._clocks[devices[0]] if job.devices else self._latest_clock
         if clock > lane.service:
             lane.service = clock
@@ -92,16 +86,15 @@ class Slots:
             self._lone, self.waiting = None, 0
             self._add(*lone)
 
-    def _lane_of(self, job: Job) -> Lane:
-        lanes = job.flow.lanes
-        if (lane := lanes.get(job.devices)) is None:
-            lane = lanes[job.devices] = Lane(job.flow, job.devices)
+    def _new_lane(self, job: Job) -> Lane:
+        queues = [self._queues[device] for device in job.devices] or [self._portable]
+        lane = job.flow.lanes[job.devices] = Lane(job.flow, job.devices, queues)
         return lane
 
     def _add(self, job: Job, order: int) -> None:
         if self._lone is not None:
             self._queue_lone()
-        lane = self._lane_of(job)
+        lane = job.flow.lanes.get(job.devices) or self._new_lane(job)
         if not lane.jobs.size or job.priority < lane.floor:
             lane.floor = job.priority
         job.lane, job.entry = lane, [-job.priority, order, job]
@@ -187,7 +180,8 @@ class Slots:
             self._busy_since[device] = now
         self.launches[device] += 1
         self.room[device] -= flow.launch_bytes
-        self.open_at[load] &= ~(1 << device)
+        if not self._queues[device].size:  # Otherwise it is in no mask.
+            self.open_at[load] &= ~(1 << device)
         self.load[device] = load + 1
 
     def _vacate(self, job: Job, now: float) -> None:
@@ -212,7 +206,8 @@ class Slots:
     def _free(self, job: Job, device: int, now: float) -> None:
         self.room[device] += job.flow.launch_bytes
         self._work[device] -= job.work
-        self.open_at[self.load[device]] &= ~(1 << device)
+        if not self._queues[device].size:
+            self.open_at[self.load[device]] &= ~(1 << device)
         self.load[device] -= 1
         if not self.load[device]:
             self._busy[device] += now - self._busy_since[device]
@@ -221,14 +216,16 @@ class Slots:
     def _renew(self, lane: Lane) -> None:
         """Replace the lane's ticket with one for its first job, if it has any."""
         devices = lane.devices
-        queues = [self._queues[device] for device in devices] if devices else (self._portable,)
+        queues = lane.queues
         if lane.ticket:
             for queue in queues:
                 queue.remove(lane.ticket)
             lane.ticket, lane.offers = [], 0
         if (head := lane.jobs.head()) is not None:
             # By its fastest clock, a gang would keep that device idle until the others caught up.
-            clock = min(map(self._clocks.__getitem__, devices)) if devices else self._latest_clock
+            clock = self._clocks[devices[0]] if devices else self._latest_clock
+            if len(devices) > 1:
+                clock = min(map(self._clocks.__getitem__, devices))
             if clock > lane.service:
                 lane.service = clock
             lane.ticket = [-head.priority, lane.service, head.entry[1], next(self._serial), lane]
@@ -263,8 +260,8 @@ class Slots:
     def _least_open(self, job: Job) -> int | None:
         """Of the devices that no other job waits for."""
         near = job.near
-        for load, mask in enumerate(self.open_at):
-            if mask:
+        for load in range(self._most_slots):
+            if mask := self.open_at[load]:
                 is_near = near is not None and mask >> near & 1
                 device = (mask & -mask).bit_length() - 1 if near is None or not is_near else near
                 return device if load < self._slots or self._has_slot(device, job.flow) else None
@@ -277,7 +274,7 @@ class Slots:
             self.open_at[load] |= 1 << device
         else:
             self.open_at[load] &= ~(1 << device)
-            if self._has_slot(device, lane.flow):
+            if load < self._most_slots and self._has_slot(device, lane.flow):
                 ticket = lane.ticket
         previous = self._offered.get(device)
         if ticket is previous:
