@@ -190,7 +190,7 @@ def measure(options):
                         for name, (make, n) in contenders.items()
                     }
                     rates = take_turns(turns, options.rounds)
-                    for ours in rates.keys() & {"run", "submit"}:
+                    for ours in sorted(rates.keys() & {"run", "submit"}):
                         title = row if ours == "run" else f"The same by chained `submit` | {kind}"
                         yield "rate", title, column, np.median(rates[ours] / rates["to_thread"])
                         if callers == 1:

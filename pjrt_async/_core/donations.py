@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import InvalidArgument
@@ -25,7 +25,7 @@ class Claim(NamedTuple):
 class Donations:
     """Owns the claims of the pending jobs. A state has many leaves, so this works on whole sets."""
 
-    def __init__(self, pending: Iterable[Job]) -> None:
+    def __init__(self, pending: Collection[Job]) -> None:
         self._donated: set[int] = set()
         self._pending = pending
         self.has_had_donors = False  # Until then nobody needs claims, and no job has any.
@@ -41,7 +41,11 @@ class Donations:
 
     def are_free(self, variant: Variant, values: Sequence[Any]) -> bool:
         """Whether a visit may use its values as they are. A donor may have just ended."""
-        if (variant.donates or self._donated) and self.check(variant, values).spared:
+        if variant.donates and not self._pending:  # Only the values themselves can clash.
+            self.has_had_donors, may_clash = True, len(set(map(id, values))) < len(values)
+        else:
+            may_clash = bool(variant.donates or self._donated)
+        if may_clash and self.check(variant, values).spared:
             return False
         return not any_deleted(values)
 
@@ -64,7 +68,8 @@ class Donations:
                 flags = [variant.donated[index % len(variant.donated)] for index in indices]
             donates.update(itertools.compress(keys, flags))
         every = set(keys)
-        if not self._donated.isdisjoint(every) or (donates and len(every) < len(keys)):
+        # With the list: a set that was once large stays slow to go through.
+        if not self._donated.isdisjoint(keys) or (donates and len(every) < len(keys)):
             self._refuse_any_second_use(variant, keys, indices or range(len(keys)))
         spared = self._readers.keys() & donates if self._readers else set()
         return Claim(values, donates, every - donates, spared)

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from .._devices.launchers import Launcher
 from .._loops import Loop
 from .._scheduler import Flow, Scheduler
-from .._telemetry.meters import MOST_SAMPLES, Recorder
+from .._telemetry.meters import MOST_SAMPLES, LaunchRecord, Recorder
 from .donations import Donations
 from .job import Job, Terms
 from .launch import Launch
@@ -101,17 +101,20 @@ class Visitors:
         return True
 
     def leave(self, visit: Visit, now: float) -> bool:
-        """End a visit that has succeeded. False if it has been booked, or has to be."""
+        """End a visit that has succeeded. False if it has been booked."""
         route, _, _, arrived, _, start = visit
         times = route.times
         with self._lock:
-            if self.visit is not visit or self.recorders:
+            if self.visit is not visit:
                 return False
             if not times:
                 self.uncounted.append((route.flow, route.devices, times))
             # No call between these two, and so no place for Ctrl-C.
             self.visit = None
             times += (arrived, start, now)
+            for recorder in self.recorders:
+                name = route.variant.queue.name
+                recorder(LaunchRecord(name, route.devices, start, now, True, [arrived]))
             if len(times) >= 3 * MOST_SAMPLES:
                 self.count()
         return True

@@ -33,6 +33,7 @@ class _Inlet:
     """Makes a value into the array that one parameter takes on given devices."""
 
     __slots__ = (
+        "_alike",
         "_aval",
         "_devices",
         "_donated",
@@ -48,7 +49,7 @@ class _Inlet:
         dtype = parameter.tensor.dtype
         self._name = parameter.name
         self._donated = parameter.donated
-        self.sharding = sharding
+        self.sharding = self._alike = sharding
         self._aval = arrays.make_aval(shape, dtype, sharding)
         every = arrays.devices_in_order(sharding)
         self._devices = addressable(every)
@@ -78,7 +79,7 @@ class _Inlet:
         if self._layout is not None and layout_of(value) != self._layout:
             return False
         own, theirs = self.sharding, value.sharding
-        if own == theirs or arrays.lie_alike(theirs, own, value.ndim):
+        if self._lies_right(value):
             return True
         # A plain copy from one device to another, which jaxlib's dispatcher can make by itself.
         return bool(
@@ -102,8 +103,8 @@ class _Inlet:
             return self.take(np.array(value))
         elif value.ndim < self._aval.ndim:
             return self._for_every_replica(value)
-        elif value.sharding != self.sharding:
-            value = self._moved(value)
+        elif not self._lies_right(value):
+            value = arrays.move(value, self.sharding)
         if self._layout is not None and layout_of(value) != self._layout:
             value = arrays.with_layout(value, self._layout)
         return value
@@ -119,10 +120,14 @@ class _Inlet:
                 shards = [jnp.broadcast_to(shard, shape) for shard in shards]
         return arrays.assemble(self._aval, whole, shards)
 
-    def _moved(self, value: Array) -> Array:
-        if arrays.lie_alike(value.sharding, self.sharding, value.ndim):
-            return value
-        return arrays.move(value, self.sharding)
+    def _lies_right(self, value: Array) -> bool:
+        """Comparing takes as long as a small launch, so the last that did is remembered."""
+        theirs = value.sharding
+        if theirs is not self._alike and theirs != self.sharding:
+            if not arrays.lie_alike(theirs, self.sharding, value.ndim):
+                return False
+            self._alike = theirs
+        return True
 
 
 class Launcher:
