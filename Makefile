@@ -12,7 +12,7 @@ serve: $(VENV)/.installed-examples
 	$(BIN)/uvicorn examples.service.app:app
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 4
 
 # Child processes, real servers, models, TensorFlow and the benchmarks' peers.
 test-slow: $(VENV)/.installed-test-all
