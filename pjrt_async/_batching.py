@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from ._errors import InvalidArgument, checked_int, unexpected
 
@@ -22,18 +22,21 @@ class Batching:
     """Joins waiting calls into one launch. Axis 0 of every argument and result is rows.
 
     Attributes:
-        sizes: The numbers of rows to compile for. A batch is padded with rows of zeros to the next
-            size, and a call with more rows than the largest is split and rejoined.
+        sizes: The numbers of rows to compile for. A batch is filled up to the next size, and a
+            call with more rows than the largest is split and rejoined.
         max_wait: How long the oldest call waits for others beside a free device, in seconds.
         pad_to: The buckets of each axis whose length varies, such as `{1: (16, 32, 64)}`. Only
             calls in one bucket are joined, and results keep the padding.
         pad_value: What those axes are padded with: one number, or one for each argument.
+        filler: What fills a batch: `"repeat"`, for copies of a real row, or `"zeros"`. By default
+            it repeats, unless the program has side effects.
     """
 
     sizes: Sequence[int] = (1, 2, 4, 8, 16, 32, 64)
     max_wait: float = 0.0
     pad_to: Mapping[int, Sequence[int]] | None = dataclasses.field(default=None, hash=False)
     pad_value: Scalar | Sequence[Scalar] = 0
+    filler: Literal["repeat", "zeros"] | None = None
 
     def __post_init__(self) -> None:
         wait = self.max_wait
@@ -43,6 +46,8 @@ class Batching:
             or not 0 <= wait <= _LONGEST_WAIT
         ):
             raise unexpected("max_wait", f"a number of seconds from 0 to {_LONGEST_WAIT}", wait)
+        if not isinstance(self.filler, str | None) or self.filler not in (None, "repeat", "zeros"):
+            raise unexpected("filler", '"repeat", "zeros" or None', self.filler)
         if self.pad_to is not None and not isinstance(self.pad_to, Mapping):
             raise unexpected(
                 "pad_to", "a dict of buckets by axis, such as {1: (16, 32)}", self.pad_to

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import reprlib
-from typing import Any
+import traceback
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+_E = TypeVar("_E", bound=BaseException)
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _FOREVER = 10**9  # Seconds. Locks refuse to wait much longer.
+_MOST_CAUSES = 16  # Users' errors may be their own causes.
 
 
 class Error(Exception):
@@ -26,7 +34,7 @@ class ExecutionError(Error):
 
 
 class QueueFull(Error):
-    """`max_queued` jobs of the executable are already waiting."""
+    """The executable's waiting jobs have reached `max_queued` or `max_queued_bytes`."""
 
 
 class DeadlineExceeded(Error, TimeoutError):
@@ -78,3 +86,31 @@ def checked_seconds(name: str, value: Any) -> float:
     if not is_number or value != value:
         raise unexpected(name, "a number of seconds or None", value)
     return float(min(max(value, 0), _FOREVER))
+
+
+def without_locals(error: _E) -> _E:
+    """Empty the frames that `error` has left, which would keep a call's arguments alive."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None:
+            break
+        traceback.clear_frames(cause.__traceback__)
+        if cause.__suppress_context__:
+            cause.__context__ = None
+        cause = cause.__cause__
+    return error
+
+
+def lets_go(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a method whose errors must not keep its arguments alive."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            return function(*args, **keywords)
+        except Error as error:
+            del args, keywords
+            without_locals(error)
+            raise
+
+    return call

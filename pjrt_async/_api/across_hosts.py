@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from .._assignment import Device, Fleet
 from .._core import Accounts, Job, Queue, Terms
-from .._errors import CompileError, Error, InvalidArgument, JobCancelled
+from .._errors import CompileError, Error, InvalidArgument, JobCancelled, lets_go, without_locals
 from .._formers import PartsJob, WholeFormer
 from .._futures import Future, Outcome, run_all
 from .._hosts import Hosts, SharedJob, Step, Topic
@@ -20,8 +20,8 @@ from .._loops import checkpoint, required_loop
 from .._pjrt import coordination
 from .._pjrt.arrays import Array
 from .._programs import Family, compile_errors
+from .compiles import compiles
 from .executable import Executable, checked_key
-from .shutdown import process
 from .version import Version
 
 
@@ -83,7 +83,7 @@ class GlobalExecutable(Executable):
                 with compile_errors():
                     weights.stage(snapshot)
 
-            staged, _ = process.start_compile(stage)
+            staged = compiles.start(stage, takes_turn=False).outcome
         step = Step(self._hosts, functools.partial(weights.swap, snapshot))
         step.enter(topic, None, ready=staged)
         await step.taken()
@@ -101,7 +101,9 @@ class GlobalExecutable(Executable):
                 terms = self._terms(priority, timeout, device, key)
                 job = self._whole_job(self._live().whole.check(args), terms)
                 await checkpoint()
-        except Error:
+        except Error as error:
+            del args
+            without_locals(error)
             # A caller that retries at once must not keep the loop to itself.
             await required_loop().give_way()
             raise
@@ -113,6 +115,7 @@ class GlobalExecutable(Executable):
             if not future.done():
                 future.cancel()
 
+    @lets_go
     def submit(
         self,
         *args: Any,
@@ -127,6 +130,7 @@ class GlobalExecutable(Executable):
 
         return Future(self._share(key, new_job).job.outcomes[0])
 
+    @lets_go
     def execute(
         self,
         per_device_args: Sequence[Sequence[Any]],
@@ -136,18 +140,19 @@ class GlobalExecutable(Executable):
         key: str | None = None,
     ) -> list[Future[list[Array]]]:
         if not self._gang:
-            self._check_rows(self._live(), per_device_args)
+            self._check_rows(version := self._live(), per_device_args, version.parts)
             return []
 
         def new_job() -> Job:
             now, version = monotonic(), self._live()
             terms = self._flat_terms(priority, timeout, None, key)
             return version.parts_former.new_job(
-                self._check_rows(version, per_device_args), terms, now
+                self._check_rows(version, per_device_args, version.parts), terms, now
             )
 
         return list(map(Future, self._share(key, new_job).job.outcomes))
 
+    @lets_go
     def execute_sharded(
         self,
         args: Sequence[Any],

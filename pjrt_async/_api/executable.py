@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+import operator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from math import inf
 from time import monotonic
 from typing import Any, cast
 
+from .._arguments.signature import Signature, is_bulky
 from .._assignment import Device, Fleet
 from .._core import Accounts, Job, Queue, Terms
 from .._core.attend import attend
 from .._devices.weights import WeightStore
-from .._errors import Error, InvalidArgument, checked_int, checked_seconds, unexpected
-from .._formers import WholeFormer
-from .._futures import Future, Outcome
+from .._errors import (
+    Error,
+    InvalidArgument,
+    checked_int,
+    checked_seconds,
+    lets_go,
+    unexpected,
+    without_locals,
+)
+from .._formers import PartsJob, WholeFormer
+from .._futures import Future, Outcome, outcome_of
+from .._futures.exits import note_interruption
 from .._loops import checkpoint, loop_if_unhindered, required_loop, uninterrupted
 from .._pjrt.arrays import Array
+from .._pjrt.debugging import debug_infs, debug_nans, forbidden_values
 from .._programs import compile_errors
 from .._telemetry.stats import ExecutableStatistics
+from .compiles import compiles
 from .description import Description
 from .map import Results
-from .shutdown import process
 from .version import Version
 
 _LONGEST_KEY = 256
@@ -45,6 +57,8 @@ class Executable(Description):
         self._accounts = accounts
         self._dispatcher = accounts.dispatcher
         self._usual_terms = Terms(devices=self._gang)
+        self._flow = flow = queue.flow
+        self._surely_room = 1 if flow.max_queued_bytes else flow.max_queued  # With fewer queued.
 
     def delete(self) -> None:
         """Refuse further calls, and free the program once its pending jobs have finished."""
@@ -65,7 +79,7 @@ class Executable(Description):
             with compile_errors():
                 weights.swap(snapshot)
 
-        await process.compile_in_thread(swap)
+        await compiles.run(swap, takes_turn=False)
 
     @uninterrupted
     async def run(
@@ -84,10 +98,19 @@ class Executable(Description):
         now, job = monotonic(), None
         try:
             version = self._version or self._live()
-            if timeout is device is key is None and priority is _USUAL_PRIORITY:
-                terms = self._usual_terms  # As `_terms` would say, without the call.
+            if (
+                timeout is device is key is None
+                and priority is _USUAL_PRIORITY
+                and not (debug_nans.value or debug_infs.value or self._dispatcher.closed)
+                and self._flow.queued < self._surely_room
+            ):
+                terms = self._usual_terms  # As the lines below would say, without the calls.
             else:
                 terms = self._terms(priority, timeout, device, key)
+                if self._may_refuse(terms, args) and (
+                    refused := self._refusal(version, version.whole.dry.check(args), terms, now)
+                ):
+                    refused.result()
             values = version.whole.check(args)
             loop = loop_if_unhindered(now) or await checkpoint()
             job = version.former.start(values, terms, now, loop)
@@ -103,9 +126,12 @@ class Executable(Description):
             if job.error is None:
                 return job.result
         except BaseException as error:
+            args, values = (), []  # noqa: F841  (Its traceback has this frame.)
+            note_interruption(error)
             if isinstance(job, Job):
                 self._dispatcher.walk_away(job, error)
             elif isinstance(error, Error):
+                without_locals(error)
                 # A caller that retries a refused call at once must not keep the loop to itself.
                 await required_loop().give_way()
             raise
@@ -114,6 +140,7 @@ class Executable(Description):
         finally:
             del job  # No cycle with the traceback.
 
+    @lets_go
     @uninterrupted
     def submit(
         self,
@@ -126,7 +153,7 @@ class Executable(Description):
         """Like `run`, but from any thread and without waiting."""
         now, version = monotonic(), self._version or self._live()
         terms = self._terms(priority, timeout, device, key)
-        return self._submit(version, version.whole.check(args), terms, now)
+        return self._submit(version, lambda signature: signature.check(args), args, terms, now)
 
     def map(
         self,
@@ -153,6 +180,7 @@ class Executable(Description):
             capacity * (batching.sizes[-1] if batching else 1),
         )
 
+    @lets_go
     def execute(
         self,
         per_device_args: Sequence[Sequence[Any]],
@@ -168,12 +196,15 @@ class Executable(Description):
         """
         now, version = monotonic(), self._live()
         terms = self._flat_terms(priority, timeout, None, key)
-        rows = self._check_rows(version, per_device_args)
-        if len(rows) == 1:
-            return [self._submit(version, rows[0], terms, now)]
-        self._dispatcher.admit(job := version.parts_former.new_job(rows, terms, now))
+        rows = functools.partial(self._check_rows, version, per_device_args)
+        if len(self._gang) < 2:
+            return [self._submit(version, lambda s: rows(s)[0], (per_device_args,), terms, now)]
+        job = self._admit_parts(
+            version, lambda s: version.parts_former.new_job(rows(s), terms, now)
+        )
         return list(map(Future, job.outcomes))
 
+    @lets_go
     def execute_sharded(
         self,
         args: Sequence[Any],
@@ -192,12 +223,14 @@ class Executable(Description):
         now, version = monotonic(), self._live()
         terms = self._flat_terms(priority, timeout, None, key)
         position = self._position_of(version, device)
-        values = version.parts.check_list("args", args)
+        check = operator.methodcaller("check_list", "args", args)
         if len(self._assigned) == 1:
-            return self._submit(version, values, terms, now)
-        self._dispatcher.admit(job := version.parts_former.new_part(position, values, terms, now))
+            return self._submit(version, check, (args,), terms, now)
+        former = version.parts_former
+        job = self._admit_parts(version, lambda s: former.new_part(position, check(s), terms, now))
         return Future(job.outcomes[0 if job.is_alone else position])
 
+    @lets_go
     @uninterrupted
     def execute_portable(
         self,
@@ -216,34 +249,72 @@ class Executable(Description):
                 f"{self.device_assignment}; use execute(), execute_sharded() or run()"
             )
         terms = self._flat_terms(priority, timeout, device, key)
-        return self._submit(version, version.parts.check_list("args", args), terms, now)
+        return self._submit(version, lambda s: s.check_list("args", args), (args,), terms, now)
 
     def _terms(self, priority: Any, timeout: Any, device: Any, key: Any) -> Terms:
-        if timeout is device is key is None and priority is _USUAL_PRIORITY:
+        forbidden = forbidden_values() if debug_nans.value or debug_infs.value else ()
+        if timeout is device is key is None and priority is _USUAL_PRIORITY and not forbidden:
             return self._usual_terms
         return Terms(
             priority if type(priority) is int else checked_int("priority", priority),
             inf if timeout is None else checked_seconds("timeout", timeout),
             self._gang if device is None else self._pinned(device),
             None if key is None else checked_key(key),
+            False,
+            forbidden,
         )
 
     def _flat_terms(self, priority: Any, timeout: Any, device: Any, key: Any) -> Terms:
         return dataclasses.replace(self._terms(priority, timeout, device, key), flat=True)
 
-    def _submit(self, version: Version, values: list[Any], terms: Terms, now: float) -> Future[Any]:
-        started = version.former.start(values, terms, now, None)
+    def _may_refuse(self, terms: Terms, args: Sequence[Any]) -> bool:
+        """Whether to ask before `args` are copied."""
+        if self._flow.queued >= self._surely_room or self._dispatcher.closed:
+            return True
+        return terms.timeout < inf and is_bulky(args)
+
+    def _refusal(
+        self, version: Version, values: list[Any], terms: Terms, now: float
+    ) -> Future[Any] | None:
+        """Raise, or give a future that has failed, if a call is refused. `values` are dry."""
+        job = version.former.new_job(values, terms, now, None)
+        return Future(job.outcomes[0]) if self._dispatcher.turn_away(job) else None
+
+    def _admit_parts(self, version: Version, new_job: Callable[[Signature], PartsJob]) -> PartsJob:
+        if self._may_refuse(self._usual_terms, ()):
+            self._dispatcher.turn_away(new_job(version.parts.dry))
+        self._dispatcher.admit(job := new_job(version.parts))
+        return job
+
+    def _submit(
+        self,
+        version: Version,
+        check: Callable[[Signature], list[Any]],
+        args: Sequence[Any],
+        terms: Terms,
+        now: float,
+    ) -> Future[Any]:
+        """`check` gives the values of `args`."""
+        signature = version.parts if terms.flat else version.whole
+        if self._may_refuse(terms, args) and (
+            refused := self._refusal(version, check(signature.dry), terms, now)
+        ):
+            return refused
+        started = version.former.start(check(signature), terms, now, None)
         if isinstance(started, Job):
             return Future(started.outcomes[0])
         return Future(Outcome.of(cast(WholeFormer, version.former).result_type(terms), started))
 
+    @lets_go
     @uninterrupted
     def _submit_item(self, terms: Terms, item: Any) -> tuple[Future[Any], int]:
         """Its future, and how many rows of a batch it takes."""
         now, version = monotonic(), self._live()
-        values = version.whole.check_item(item)
-        rows = values[0].shape[0] if version.family.batching else 1
-        return self._submit(version, values, terms, now), rows
+        future = self._submit(version, lambda s: s.check_item(item), (item,), terms, now)
+        type_ = outcome_of(future).type
+        return future, type_.leaves[0][0][
+            0
+        ] if version.family.batching and type_ and type_.leaves else 1
 
     def _weights_to_set(self, processes: tuple[int, ...]) -> WeightStore:
         weights = self._live().weights
@@ -257,7 +328,9 @@ class Executable(Description):
             )
         return weights
 
-    def _check_rows(self, version: Version, per_device_args: Any) -> dict[int, list[Any]]:
+    def _check_rows(
+        self, version: Version, per_device_args: Any, signature: Signature
+    ) -> dict[int, list[Any]]:
         self._require_assigned(version, "execute")
         count = len(self._gang)
         if not isinstance(per_device_args, list | tuple) or len(per_device_args) != count:
@@ -268,7 +341,7 @@ class Executable(Description):
                 per_device_args if got is None else got,
             )
         return {
-            i: version.parts.check_list(f"per_device_args[{i}]", args)
+            i: signature.check_list(f"per_device_args[{i}]", args)
             for i, args in enumerate(per_device_args)
         }
 

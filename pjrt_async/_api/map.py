@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ class _Window:
         self.error: BaseException | None = None  # Raised after the results before it.
         self.scope: anyio.CancelScope | None = None  # Of the task that reads an async source.
         self.room = room
+        self.lock = threading.RLock()  # Its readers may be on several loops.
         self._submit = submit
         self._free = capacity
         self._changed: Outcome[None] | None = None
@@ -51,9 +53,14 @@ class _Window:
         self._notify()
         return True
 
-    def pop(self) -> None:
-        self._free += self.items.popleft()[1]
+    def pop(self, head: Future[Any]) -> bool:
+        """False if another task has taken it first, or closed the window."""
+        with self.lock:
+            if not self.items or self.items[0][0] is not head:
+                return False
+            self._free += self.items.popleft()[1]
         self._notify()
+        return True
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
@@ -138,28 +145,34 @@ class Results(AsyncIterator[Any]):
             self._loop = required_loop()
             if self._async_source is not None:
                 self._loop.spawn(window.read, self._async_source)
+        while (head := await self._head()) is not None:
+            try:
+                result = await outcome_of(head).wait()
+            except Error:
+                if window.pop(head):
+                    window.close()
+                    raise
+            else:
+                if window.pop(head):
+                    return result
+        with window.lock:
+            error, window.error = window.error, None
+        raise error or StopAsyncIteration
+
+    async def _head(self) -> Future[Any] | None:
+        """Fill the window, and wait until it has an item or has ended."""
+        window = self._window
         while True:
             await checkpoint()
-            if self._source is not None and window.wants_more() and self._take(self._source):
-                continue
-            if window.items or window.ended:
-                break
+            with window.lock:
+                if self._source is not None and window.wants_more() and self._take(self._source):
+                    continue
+                if window.items or window.ended:
+                    return window.items[0][0] if window.items else None
             if self._source is None:
                 await window.change()
             elif (room := window.room()) is not None:
                 await room.wait()
-        if not window.items:
-            error, window.error = window.error, None
-            raise error or StopAsyncIteration
-        try:
-            result = await outcome_of(window.items[0][0]).wait()
-        except Error:
-            window.close()
-            raise
-        if not window.items:  # Another task has closed it.
-            raise StopAsyncIteration
-        window.pop()
-        return result
 
     async def aclose(self) -> None:
         """Stop reading, and cancel the jobs that are still queued. Dropping it does the same."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import types
 import weakref
@@ -12,6 +13,7 @@ from time import monotonic
 from typing import Any, Self
 
 import anyio
+import jax
 
 from .. import _programs
 from .._assignment import Device, DeviceAssignment, Fleet, in_rows
@@ -20,6 +22,7 @@ from .._core import Accounts, Dispatcher, Queue
 from .._devices.weights import store_of
 from .._errors import CompileError, checked_int, checked_seconds, unexpected
 from .._futures import Outcome
+from .._futures.exits import note_interruption
 from .._hosts import Hosts
 from .._options import BuildOptions
 from .._pjrt.tracing import CallerSettings
@@ -29,6 +32,7 @@ from .._scheduler import Flow, Scheduler
 from .._telemetry.meters import Resident
 from .._telemetry.stats import RuntimeStatistics
 from .across_hosts import GlobalExecutable, meet_the_others, require_fit_to_span
+from .compiles import compiles
 from .executable import Executable
 from .shutdown import GRACE_SECONDS, process
 from .timeline import Timeline
@@ -71,6 +75,7 @@ class Runtime:
         self._memory_limit = (
             0 if memory_limit is None else checked_int("memory_limit", memory_limit, least=1)
         )
+        process.require_working_jax()
         self._fleet = Fleet(devices)
         scheduler = Scheduler(len(self._fleet.devices), max_in_flight, self._memory_limit)
         self._dispatcher = Dispatcher(scheduler, inline=inline)
@@ -102,6 +107,7 @@ class Runtime:
         max_queued: int = 1024,
         weights: Any = None,
         batching: Batching | None = None,
+        max_queued_bytes: int | None = None,
     ) -> Executable:
         """Compile a program in a thread, under the caller's JAX settings.
 
@@ -116,6 +122,7 @@ class Runtime:
             weights: The program's first argument, as a pytree or a `Weights`. It stays on the
                 devices; `examples` and calls leave it out.
             batching: Join waiting calls into one launch. Every shape is compiled here.
+            max_queued_bytes: The same as `max_queued`, for the bytes of those jobs' arguments.
         """
         self._dispatcher.require_open()
         if len(self._residents) >= _MOST_EXECUTABLES:
@@ -127,6 +134,8 @@ class Runtime:
         if options is not None and not isinstance(options, BuildOptions):
             raise unexpected("options", "a BuildOptions", options)
         max_queued = checked_int("max_queued", max_queued, least=1)
+        if max_queued_bytes is not None:
+            max_queued_bytes = checked_int("max_queued_bytes", max_queued_bytes, least=1)
         if batching is not None and not isinstance(batching, Batching):
             raise unexpected("batching", "a Batching", batching)
         store = None if weights is None else store_of(weights)
@@ -136,19 +145,25 @@ class Runtime:
             with _programs.compile_errors(), settings.applied():
                 first = [] if store is None else [store.example()]
                 family = _programs.build_family(
-                    program, examples, first, batching, options or BuildOptions(), fleet
+                    program,
+                    examples,
+                    first,
+                    batching,
+                    options or BuildOptions(),
+                    fleet,
+                    compiles.checkpoint,
                 )
                 if family.largest.loaded.is_global:
                     require_fit_to_span(family)
                 launch_bytes = max(map(self._launch_bytes, family.programs.values()))
-                flow = Flow(max_queued, launch_bytes, family.largest.flops)
+                flow = Flow(max_queued, launch_bytes, family.largest.flops, max_queued_bytes)
                 queue = Queue(name or family.largest.name, flow)
                 return Version(family, queue, store, fleet, self._dispatcher), queue
 
         earlier = list(self._building)
         self._building[mine := Outcome[None]()] = None
         try:
-            version, queue = await process.compile_in_thread(build)
+            version, queue = await compiles.run(build)
             if is_global := version.family.largest.loaded.is_global:
                 # Namesakes pair up in the order of their calls, whichever XLA finishes first.
                 for other in earlier:
@@ -259,7 +274,17 @@ class Runtime:
             dispatcher.give_up("the runtime did not finish closing within its timeout")
 
     def _launch_bytes(self, program: _programs.Program) -> int:
-        needed = program.loaded.launch_bytes() if self._memory_limit else 0
+        if not self._memory_limit:
+            return 0
+        # These lie on the devices between launches too. Donated weights are copied for each.
+        resident = [*program.parameters[: program.num_weights], *(p for p, _ in program.constants)]
+        needed = program.loaded.launch_bytes() - sum(
+            math.prod(program.buffer_shape(p.tensor))
+            * jax.dtypes.itemsize_bits(p.tensor.dtype)
+            // 8
+            for p in resident
+            if p.used and not p.donated
+        )
         if needed > self._memory_limit:
             raise CompileError(
                 f"one launch of {program.name!r} takes {needed:,} bytes on a device, so it can "
@@ -271,7 +296,7 @@ class Runtime:
         if self._dispatcher.workers.stopped.done:
             self._dispatcher.workers.join()
         else:
-            process.note_exit(error)
+            note_interruption(error)
 
 
 def _deadline_of(timeout: Any) -> float:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import contextvars
 import dis
 import logging
 import os
@@ -17,18 +16,14 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from time import monotonic
 from types import FrameType
-from typing import TypeVar
-
-import anyio.lowlevel
 
 from .._core import Dispatcher
-from .._errors import Error, RuntimeClosed
-from .._futures import Outcome
-
-T = TypeVar("T")
+from .._errors import RuntimeClosed
+from .._futures import exits
+from .._pjrt.coordination import has_started
+from .compiles import compiles
 
 # How long running work is awaited when the process has been told to stop.
 GRACE_SECONDS = 2.0
@@ -39,11 +34,9 @@ _logger = logging.getLogger("pjrt_async")
 class _Process:
     def __init__(self) -> None:
         self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-        self._compiles: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._exiting = False
+        self._has_parents_jax = False
         self._main_frame: FrameType | None = None
-        self._requested_status: int | None = None
 
     def watch(self, dispatcher: Dispatcher) -> None:
         with self._lock:
@@ -52,48 +45,17 @@ class _Process:
         while frame is not None:
             self._main_frame, frame = frame, frame.f_back
 
-    def note_exit(self, error: BaseException | None) -> None:
-        """Remember the status of a `SystemExit` that leaves work running."""
-        if isinstance(error, SystemExit):
-            code = error.code or 0
-            self._requested_status = code & 0xFF if isinstance(code, int) else 1
-
-    async def compile_in_thread(self, build: Callable[[], T]) -> T:
-        """Run `build`, which raises only our errors. Cancelling the wait abandons the thread."""
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        outcome, thread = self.start_compile(build)
-        try:
-            return await outcome.wait()
-        finally:
-            if outcome.done:
-                thread.join()
-
-    def start_compile(self, build: Callable[[], T]) -> tuple[Outcome[T], threading.Thread]:
-        """Not `anyio.to_thread`: Python waits for its threads at exit, before `atexit` runs."""
-        outcome: Outcome[T] = Outcome()
-
-        def run() -> None:
-            try:
-                outcome.settle(build())
-            except Error as error:
-                outcome.settle(None, error)
-
-        thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(run,),
-            name="pjrt_async compile",
-            daemon=True,
-        )
-        with self._lock:
-            if self._exiting:
-                raise RuntimeClosed("the interpreter is exiting")
-            self._compiles.add(thread)
-            thread.start()
-        return outcome, thread
+    def require_working_jax(self) -> None:
+        if self._has_parents_jax:
+            raise RuntimeClosed(
+                "this process was forked after JAX had started, and JAX does not survive that; "
+                'use the "spawn" start method, or first use JAX after the fork (with gunicorn\'s '
+                "--preload, in the application's startup and not on import)"
+            )
 
     def at_exit(self) -> None:
+        compiles.stop()
         with self._lock:
-            self._exiting = True
             dispatchers = list(self._dispatchers)
         status = self._exit_status()
         try:
@@ -101,6 +63,8 @@ class _Process:
                 dispatcher.close(cancel_queued=True)
             if self._wait(dispatchers, GRACE_SECONDS):
                 return
+            if status is None and callable(signal.getsignal(signal.SIGTERM)):
+                status = -signal.SIGTERM  # Its handler has probably called `sys.exit`.
             if status is None:
                 _logger.warning("waiting for XLA to finish before exiting; Ctrl-C gives up")
                 self._wait(dispatchers, threading.TIMEOUT_MAX)
@@ -113,6 +77,7 @@ class _Process:
     def after_fork(self) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.disown()
+        self._has_parents_jax = has_started()
         self._lock = threading.Lock()
 
     def _wait(self, dispatchers: list[Dispatcher], seconds: float) -> bool:
@@ -121,10 +86,7 @@ class _Process:
             if not dispatcher.workers.stopped.block(deadline - monotonic()):
                 return False
             dispatcher.workers.join()
-        compiles = [thread for thread in self._compiles if thread.is_alive()]
-        for thread in compiles:
-            thread.join(deadline - monotonic())
-        return not any(thread.is_alive() for thread in compiles)
+        return compiles.join(deadline)
 
     def _exit_status(self) -> int | None:
         """What the process is about to exit with. Python does not reveal that of `sys.exit`."""
@@ -133,7 +95,7 @@ class _Process:
             return 0
         uncaught = getattr(sys, "last_value", None)
         if uncaught is None:
-            return self._requested_status
+            return exits.requested_status
         return -signal.SIGINT if isinstance(uncaught, KeyboardInterrupt) else 1
 
 

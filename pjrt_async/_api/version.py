@@ -53,6 +53,7 @@ class Version:
             self.former = RowsFormer(self.variants, batching, self.whole, dispatcher)
             return
         (variant,) = self.variants.values()
+        queue.flow.times = variant.times
         self.former = WholeFormer(variant, self.whole, fleet, dispatcher)
         if len(program.loaded.devices) > 1 and launchers:
             self.parts_former = PartsFormer(variant, self.parts, dispatcher.workers)

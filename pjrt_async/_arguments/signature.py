@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import reprlib
@@ -21,7 +23,7 @@ from .._pjrt.arrays import DeviceArray, KeyArray, Shape, key_words, lie_alike, s
 from .._programs import Parameter, Program
 from .._programs.program import describe
 from .._programs.trees import check_limits
-from .staging import WORTH_ALIGNING_BYTES, aligned_copy, copier
+from .staging import WORTH_ALIGNING_BYTES, aligned_copy, copier, copy_on_devices
 
 _HostArray: TypeAlias = ndarray[Any, Any]
 
@@ -46,6 +48,7 @@ class _Leaf:
     hint: str
     broadcasts: bool  # Whether it may come without its first axis, the replicas'.
     sharding: Any = dataclasses.field(default=None, kw_only=True)  # If it spans processes.
+    copies: bool = dataclasses.field(default=True, kw_only=True)
 
     def takes(self, shape: Shape) -> bool:
         own = self.shape
@@ -102,13 +105,18 @@ class Signature:
             _rows_leaf(program, p, batching) if batching else _leaf(program, p, parts)
             for p in program.call_parameters
         ]
-        # What `check` needs for an exact match, unpacked. Any other value takes the long way.
-        self._exact = [
-            (leaf.shape, leaf.dtype, copier(leaf.shape or (), leaf.dtype), _aval_of(leaf), leaf)
-            for leaf in self._leaves
-        ]
+        self._exact = list(map(_exact_match, self._leaves))
+        self._donates = batching is None and any(p.donated for p in program.call_parameters)
         # With several processes, an array may have parts elsewhere: that takes the long way too.
         self._device_array = DeviceArray if jax.process_count() == 1 else None
+
+    @functools.cached_property
+    def dry(self) -> Signature:
+        """Its like that copies nothing. Its values have the right types, and are not to be run."""
+        dry = copy.copy(self)
+        leaves = [dataclasses.replace(leaf, copies=False) for leaf in self._leaves]
+        vars(dry).update(_leaves=leaves, _exact=list(map(_exact_match, leaves)))
+        return dry
 
     def check(self, args: Sequence[Any], flat: bool = False) -> list[Any]:
         """The leaves, each a live `jax.Array` or a private numpy copy of exactly the right type.
@@ -120,10 +128,10 @@ class Signature:
             if not flat and not (self._is_flat and len(args) == self.count):
                 leaves = self._flatten(args)
             values = []
-            for value, (shape, dtype, copy, usual, leaf) in zip(leaves, self._exact):  # noqa: B905 (slow)
+            for value, (shape, dtype, clone, usual, leaf) in zip(leaves, self._exact):  # noqa: B905 (slow)
                 kind = type(value)
                 if kind is ndarray and value.shape == shape and value.dtype == dtype:
-                    values.append(copy(value))
+                    values.append(clone(value))
                 elif (
                     kind is self._device_array
                     and (
@@ -138,7 +146,7 @@ class Signature:
             return values
         except _HasFutures:
             pass
-        values = self.check(_with_stand_ins(tuple(args)), flat)
+        values = self.check(self._with_stand_ins(tuple(args)), flat)
         return Chained(values) if Promise in map(type, values) else values
 
     def accept(self, indices: Sequence[int], values: list[Any]) -> list[Any]:
@@ -157,7 +165,7 @@ class Signature:
     def check_list(self, name: str, args: object) -> list[Any]:
         """`check` for a PJRT argument list, which holds the pytrees or their leaves."""
         if chained := _has_futures(args):
-            args = _with_stand_ins(args)
+            args = self._with_stand_ins(args)
         if not isinstance(args, list | tuple):
             raise unexpected(name, "a list of arguments", args)
         try:
@@ -168,6 +176,10 @@ class Signature:
             return Chained(values) if chained and Promise in map(type, values) else values
         except InvalidArgument as error:
             raise InvalidArgument(f"{name}: {error}") from None
+
+    def _with_stand_ins(self, args: Any) -> Any:
+        keep = copy_on_devices if self._donates else None
+        return jax.tree.map(lambda x: stand_in(x, keep) if isinstance(x, Future) else x, args)
 
     def _flatten(self, args: Sequence[Any]) -> list[Any]:
         if not self._is_usable:
@@ -192,6 +204,20 @@ class Signature:
                 except (TypeError, ValueError):
                     raise unexpected(f"argument {i}", f"the structure {tree}", arg) from None
             raise InvalidArgument(str(error)) from None
+
+
+def is_bulky(args: Any) -> bool:
+    """Whether copying them would take longer than asking if their call is to be refused."""
+    for arg in args:
+        if type(arg) is ndarray:
+            if arg.nbytes >= WORTH_ALIGNING_BYTES:
+                return True
+        elif type(arg) is not DeviceArray and not jax.tree_util.all_leaves((arg,)):
+            with contextlib.suppress(TypeError, ValueError, RecursionError):  # `check` says why.
+                sizes = [leaf.nbytes for leaf in jax.tree.leaves(arg) if type(leaf) is ndarray]
+                if sum(sizes) >= WORTH_ALIGNING_BYTES:
+                    return True
+    return False
 
 
 def checked_weight(program: Program, parameter: Parameter, value: Any) -> Any:
@@ -220,8 +246,10 @@ def _has_futures(args: Any) -> bool:
         return False
 
 
-def _with_stand_ins(args: Any) -> Any:
-    return jax.tree.map(lambda x: stand_in(x) if isinstance(x, Future) else x, args)
+def _exact_match(leaf: _Leaf) -> tuple[Any, ...]:
+    """What `check` needs for one, unpacked. Any other value takes the long way."""
+    clone = copier(leaf.shape or (), leaf.dtype) if leaf.copies else np.asarray
+    return leaf.shape, leaf.dtype, clone, _aval_of(leaf), leaf
 
 
 def _rows_leaf(program: Program, parameter: Parameter, batching: Batching) -> _Leaf:
@@ -256,7 +284,7 @@ def _global_sharding(program: Program, parameter: Parameter) -> Any:
 
 def _convert(leaf: _Leaf, value: Any) -> Any:
     if type(value) is ndarray and value.dtype == leaf.dtype and leaf.takes(value.shape):
-        return _copy_as(leaf.dtype, value)
+        return _copy_as(leaf.dtype, value) if leaf.copies else value
     if type(value) in (int, float) and leaf.shape == ():
         least, most = _exact_range(type(value) is int, leaf.dtype)
         if least <= value <= most:
@@ -344,11 +372,13 @@ def _host_array(leaf: _Leaf, value: _HostArray) -> _HostArray:
     narrows = dtype.kind in "iufc" and jax.dtypes.canonicalize_dtype(dtype) == leaf.dtype
     if not (dtype == leaf.dtype or narrows) or not leaf.takes(value.shape):
         raise leaf.mismatch(describe(value.shape, dtype))
+    if not leaf.copies:
+        return np.broadcast_to(np.zeros((), leaf.dtype), value.shape)
     with np.errstate(over="ignore"):
-        copy = _copy_as(leaf.dtype, value)
-    if dtype != leaf.dtype and dtype.kind in "iu" and not np.array_equal(copy, value):
+        narrow = _copy_as(leaf.dtype, value)
+    if dtype != leaf.dtype and dtype.kind in "iu" and not np.array_equal(narrow, value):
         raise leaf.mismatch(f"{dtype} values outside its range")
-    return copy
+    return narrow
 
 
 def _scalar(leaf: _Leaf, value: Any) -> _HostArray:

@@ -1,4 +1,4 @@
-"""Private copies of numpy arguments, in memory that XLA:CPU uses as it is."""
+"""Private copies of arguments. Those of numpy arrays are in memory that XLA:CPU uses as it is."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
+from .._pjrt import arrays
 from .._pjrt.arrays import Shape, aligned_empty
 
 _HostArray: TypeAlias = ndarray[Any, Any]
@@ -36,6 +37,15 @@ def aligned_copy(dtype: np.dtype[Any], value: _HostArray) -> _HostArray:
     copy = aligned_empty(value.shape, dtype)
     copy[...] = value
     return copy
+
+
+def copy_on_devices(value: Any) -> Any:
+    """One that outlives the donation of `value`. Anything but a live device array is left alone."""
+    if type(value) is arrays.KeyArray:
+        return arrays.keys_from_words(value.dtype, copy_on_devices(arrays.key_words(value)))
+    if type(value) is not arrays.DeviceArray or value.is_deleted():
+        return value
+    return arrays.move(value, value.sharding, copy=True)
 
 
 class _Lease:

@@ -10,7 +10,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import logging
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from math import inf
@@ -76,6 +78,11 @@ class Dispatcher:
         """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed."""
         self._pass(self._admit, job, conditions)
 
+    def turn_away(self, job: Job) -> bool:
+        """`admit` a job only if that refuses it. So its values can still be its caller's own."""
+        self._pass(self._turn_away, job)
+        return job.state is ENDED
+
     def join(self, job: Job) -> bool:
         """`admit`, if the job's rows can be added to a batch that its loop is gathering.
 
@@ -98,8 +105,8 @@ class Dispatcher:
     def finish(self, launch: Launch) -> Callbacks:
         return self._pass(self._finish, launch, keep=True)
 
-    def cancel(self, job: Job, error: Error | None = None) -> Callbacks:
-        """End a job unless it has launched: with `error`, or else because its caller asks."""
+    def cancel(self, job: Job, error: Error | str = "") -> Callbacks:
+        """End a job unless it has launched: with `error`, or for its caller, who may say why."""
         return self._pass(self._cancel, job, error, keep=True)
 
     # For a launch that a caller's thread has, and for the workers.
@@ -167,7 +174,7 @@ class Dispatcher:
     def room(self, flow: Flow) -> Outcome[None] | None:
         """None if an executable's queue has room, and otherwise an outcome for when it may."""
         with self._lock:
-            if flow.queued < flow.max_queued or self.closed is not None:
+            if flow.has_room(flow.last_bytes) or self.closed is not None:
                 return None
             return self._cramped.setdefault(flow, Outcome())
 
@@ -217,8 +224,12 @@ class Dispatcher:
     def disown(self) -> None:
         """In a forked child, which has none of the threads, and a lock that may be held."""
         self.visitors.welcome_from = inf  # Executables still have this one.
+        jobs = [*self._pending, *(job for job in self._news if isinstance(job, Job))]
         Dispatcher.__init__(self, Scheduler(len(self.scheduler.load), 1), inline=False)
         self.closed = "the runtime belongs to the parent of this forked process"
+        for job in jobs:
+            for outcome in job.outcomes:
+                outcome.disown(RuntimeClosed(self.closed))
 
     def _crash(self, error: BaseException) -> None:
         """A thread of ours has died or cannot start."""
@@ -283,14 +294,14 @@ class Dispatcher:
         claim = self._donations.claim_for(job)
         if leader is None:
             if not self.scheduler.hold(job):
-                name, most = variant.queue.name, job.flow.max_queued
-                raise QueueFull(f"{name!r} already has max_queued={most} jobs waiting")
+                raise _queue_full(job)
             self._track(job, claim)
             job.waits, first = 1, 0  # Until it is whole.
         elif leader.state is HELD:
             job, first = leader, len(leader.values)
             self._donations.add(job, claim)
             self.scheduler.bring_forward(job, part.deadline)
+            self.scheduler.add_bytes(job, part.nbytes)
             job.absorb(part)
         else:
             return None
@@ -301,7 +312,36 @@ class Dispatcher:
                 job.waits += bool(self._ordered)
                 self._ordered[job] = None
             self._meet(job, now)
+        if job.waits:
+            self._lend_priority(job, now)
         return None if job.gathers else job
+
+    def _turn_away(self, now: float, job: Job) -> None:
+        is_full = job.leader() is None and not job.flow.has_room(job.nbytes)
+        # Only a job that waits for nothing else ends in this very pass if it is hopeless.
+        can_tell = job.signature is None and not job.variant.has_ordered_effects
+        if can_tell and job.deadline < inf and not is_full:
+            job.hopeless = job.deadline > now and self.scheduler.is_hopeless(job, now)
+            if job.hopeless:
+                job.deadline = now
+        if self.closed is not None or is_full or (can_tell and job.deadline <= now):
+            self._admit(now, job, ())
+
+    def _lend_priority(self, lender: Job, now: float) -> None:
+        """To the jobs that it waits for, and to those that they wait for."""
+        priority, reached = lender.priority, [(lender, True)]
+        while reached:
+            job, has_line_to_see = reached.pop()
+            awaited = [(input_.source.job, True) for input_ in job.inputs]
+            if has_line_to_see and job in self._ordered:
+                line = reversed(self._ordered)
+                next(filter(functools.partial(operator.is_, job), line))
+                lower = itertools.takewhile(lambda other: other.priority < priority, line)
+                awaited += [(other, False) for other in lower]
+            for other, is_input in awaited:
+                if other in self._pending and other.priority < priority:
+                    self.scheduler.promote(other, priority, now)
+                    reached.append((other, is_input))
 
     def _track(self, job: Job, claim: Claim | None) -> None:
         self._pending[job] = None
@@ -342,10 +382,12 @@ class Dispatcher:
         for recorder in self.visitors.recorders:
             recorder(launch.record(now))
 
-    def _cancel(self, now: float, job: Job, error: Error | None) -> None:
-        if error is None and not job.bound:
-            error = _error(JobCancelled, job, "was cancelled")
-        if error and self.scheduler.cancel(job, now, _COUNTED_AS.get(type(error), "failed")):
+    def _cancel(self, now: float, job: Job, error: Error | str) -> None:
+        if isinstance(error, str):
+            if job.bound:
+                return
+            error = _error(JobCancelled, job, "was cancelled" + (error and f": {error}"))
+        if self.scheduler.cancel(job, now, _COUNTED_AS.get(type(error), "failed")):
             self._end([job], error, now)
 
     def _end(self, jobs: Sequence[Job], error: Error | None, now: float) -> None:
@@ -394,7 +436,7 @@ class Dispatcher:
         if self.polled is not None and not self._is_quiet():
             self._hand_over(now, self.polled)
         if self._cramped:
-            for flow in [f for f in self._cramped if self.closed or f.queued < f.max_queued]:
+            for flow in [f for f in self._cramped if self.closed or f.has_room(f.last_bytes)]:
                 self._news.append(self._cramped[flow].settle)
                 del self._cramped[flow]
         return min(scheduler.next_alarm(), self._patrol.next_time(now))
@@ -402,6 +444,7 @@ class Dispatcher:
     def _suits(self, launch: Launch, job: Job, now: float) -> bool:
         return (
             launch.suits(job)
+            and not job.terms.forbidden
             and now >= self.visitors.welcome_from
             and launch.variant.speed.suits_a_caller(now, len(self.in_flight) == 1)
         )
@@ -419,6 +462,7 @@ class Dispatcher:
             job = route.new_job(values, terms, arrived, loop)
             job.devices, job.launched = route.devices, start
             self._track(job, self._donations.claim_for(job))
+            job.nbytes = 0  # It never waited.
             self.scheduler.seat(job)
             visitors.booked[id(visit)] = launch = job.launch = job.form()
             launch.on_caller = True
@@ -440,7 +484,7 @@ class Dispatcher:
 
     def _walk_away(self, now: float, job: Job) -> None:
         if job in self._pending:
-            self._cancel(now, job, None)  # First, so that its batch goes without it.
+            self._cancel(now, job, "")  # First, so that its batch goes without it.
         if job.gathers:
             self._end_turn(now, job, False)
         if job.launch is not None:
@@ -454,6 +498,16 @@ class Dispatcher:
             if not job.bound:
                 why = "was cancelled because the runtime closed"
                 self._cancel(now, job, _error(JobCancelled, job, why))
+
+
+def _queue_full(job: Job) -> QueueFull:
+    name, flow = job.variant.queue.name, job.flow
+    if flow.queued >= flow.max_queued:
+        return QueueFull(f"{name!r} already has max_queued={flow.max_queued} jobs waiting")
+    return QueueFull(
+        f"{name!r} has {flow.queued_bytes:,} bytes of arguments waiting, and {job.nbytes:,} more "
+        f"would pass max_queued_bytes={flow.max_queued_bytes:,}"
+    )
 
 
 def _why_late(job: Job) -> str:

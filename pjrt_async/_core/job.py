@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from .. import _scheduler
 from .._errors import Error
-from .._futures import Callbacks, Dependent, Outcome, ResultType
+from .._futures import Callbacks, Dependent, Outcome, Promise, ResultType
 from .._loops import Loop, Place
 from .._pjrt import arrays
 from .._scheduler import ENDED, Scheduler
@@ -31,6 +33,7 @@ class Terms:
     devices: tuple[int, ...] = ()  # Empty for any one.
     key: str | None = None
     flat: bool = False  # Whether the result is a list of outputs, as from PJRT, and not a tree.
+    forbidden: tuple[str, ...] = ()  # In the result: "nan" and "inf", by JAX's debug settings.
 
 
 class Job(_scheduler.Job):
@@ -65,6 +68,8 @@ class Job(_scheduler.Job):
         flow, deadline = variant.queue.flow, arrived + terms.timeout if terms.timeout < inf else inf
         _scheduler.Job.__init__(self, flow, terms.devices, terms.priority, arrived, deadline)
         self.outlives_deadline = variant.donates  # Its result is the only copy of its state.
+        if flow.max_queued_bytes:
+            self.nbytes = sum(value.nbytes for value in values if type(value) is not Promise)
         self.variant = variant
         self.values = values
         self.terms = terms
@@ -95,6 +100,12 @@ class Job(_scheduler.Job):
         return [
             arrays.move(v, v.sharding, copy=True) if id(v) in spared else v for v in self.values
         ]
+
+    def has_its_inputs(self) -> bool:
+        try:
+            return all(type(value) is ndarray or value.is_ready() for value in self.values)
+        except RuntimeError:  # One has been deleted, so the launch fails at once.
+            return True
 
     def settle(self) -> Callbacks:
         return self.outcomes[0].settle(None if self.error else self.result, self.error)

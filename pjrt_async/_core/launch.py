@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from .. import _scheduler
-from .._errors import Error, ExecutionError, InvalidArgument
+from .._errors import Error, ExecutionError, InvalidArgument, without_locals
 from .._pjrt import arrays
 from .._pjrt.profiler import call_named, is_profiling
 from .._scheduler import Scheduler
@@ -43,6 +43,8 @@ class Launch:
     def issue(self) -> None:
         """Hand it to XLA. That may block for as long as the program runs."""
         try:
+            if (seat := self.seat).times.proofs_wanted and not seat.has_waited:
+                seat.has_waited = not seat.has_its_inputs()
             self.began = monotonic()
             if is_profiling():
                 self.outputs = call_named(self.variant.queue.name, self._start)
@@ -100,7 +102,7 @@ class Launch:
 
 def as_error(error: BaseException) -> Error:
     """The error for a job. It has no traceback, whose frames would keep the arguments alive."""
-    error = error.with_traceback(None)
+    error = without_locals(error).with_traceback(None)
     if isinstance(error, Error):
         return error
     wrapped: Error

@@ -7,6 +7,7 @@ import re
 
 from .._pjrt.executables import cpu_dispatches_asynchronously
 from .._programs import Program
+from .._scheduler import SHORT_SECONDS
 
 # The longest that a caller keeps its loop for a program: about two hops between threads.
 _HOLD_SECONDS = 200e-6
@@ -60,6 +61,8 @@ class Speed:
         small = not calls and _is_small(cost, math.prod(count or 1 for count in trips))
         # The fastest run says nothing of the other branches.
         self.bounded = could_be_bounded and (small or "conditional" not in opcodes)
+        # A measurement above this has waited for something else, or says nothing of the next run.
+        self.ceiling = 0.0 if not self.bounded else SHORT_SECONDS if small else math.inf
         self._can_dispatch = loaded.devices[0].platform != "cpu" or (
             cpu_dispatches_asynchronously() and cost.get("flops", 0) >= _SURELY_DISPATCHED_FLOPS
         )

@@ -17,7 +17,7 @@ from .._futures import ResultType
 from .._pjrt import arrays
 from .._pjrt.arrays import Array, Shape
 from .._programs import Program, Tensor
-from .._scheduler import Flow
+from .._scheduler import Flow, RunTimes
 from .speed import Speed
 
 
@@ -45,6 +45,7 @@ class Variant:
         self.queue = queue
         self.weights = weights
         self.speed = Speed(program)
+        self.times = RunTimes(self.speed.ceiling)
         self.launchers = _load(program, fleet)  # By the devices of a launch.
         self.parameters = program.call_parameters
         if batched:  # A launch consumes the batch, and never a caller's own array.

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 from .._futures import Outcome
+from .._pjrt import debugging
 
 _IDLE_SECONDS = 10.0
 
@@ -84,10 +85,11 @@ class Workers:
             self._threads = [t for t in self._threads if t.is_alive()]
             self._threads.append(thread)
         try:
-            while mailbox.task is not None:
-                mailbox.task()
-                mailbox.task = None
-                self._wait_for_task(mailbox)
+            with debugging.switched_off():
+                while mailbox.task is not None:
+                    mailbox.task()
+                    mailbox.task = None
+                    self._wait_for_task(mailbox)
         except BaseException as error:
             self._on_crash(error)
         finally:

@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._arguments.signature import checked_weight
+from .._arguments.staging import copy_on_devices
 from .._errors import InvalidArgument, unexpected
 from .._pjrt import arrays
 from .._pjrt.arrays import Array
@@ -126,10 +126,7 @@ def _private_copy(path: Any, leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
         if not leaf.is_deleted():
-            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            words = arrays.key_words(leaf) if is_key else leaf
-            copy = arrays.move(words, words.sharding, copy=True)
-            return arrays.keys_from_words(leaf.dtype, copy) if is_key else copy
+            return copy_on_devices(leaf)
         leaf = "an array that has been deleted or donated"
     elif isinstance(leaf, np.ndarray | np.generic) and not (
         isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "OSUT"

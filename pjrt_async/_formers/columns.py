@@ -37,7 +37,9 @@ class Column:
     def of(program: Program, tensor: Tensor, padding: Any = None) -> Column:
         return Column(tensor.shape[1 + (program.num_replicas > 1) :], tensor.dtype, padding)
 
-    def joined(self, parts: Sequence[HostArray], rows: int, capacity: int) -> HostArray:
+    def joined(
+        self, parts: Sequence[HostArray], rows: int, capacity: int, repeats: bool
+    ) -> HostArray:
         shape = (capacity, *self.row_shape)
         if len(parts) == 1 and parts[0].shape == shape:
             return parts[0]
@@ -52,7 +54,7 @@ class Column:
                 batch[(slice(start, end), *map(slice, part.shape[1:]))] = part
                 start = end
         if rows < capacity:
-            batch[rows:] = 0
+            batch[rows:] = batch[rows - 1] if repeats else 0
         return batch
 
 

@@ -26,7 +26,7 @@ class WholeFormer:
     ) -> None:
         self._jobs = jobs = WholeJobs(variant, fleet)
         self._variant, self._signature, self._dispatcher = variant, signature, dispatcher
-        self._speed, self._times = variant.speed, variant.queue.flow.times
+        self._speed, self._times = variant.speed, variant.times
         self._visitors, self._open_at = dispatcher.visitors, dispatcher.scheduler.open_at
         self._routes = {  # By their first device.
             devices[0]: Route(variant, devices, launcher, jobs.new)
@@ -52,6 +52,7 @@ class WholeFormer:
         if (
             not (speed.quick or speed.suits_a_caller(start, self._is_alone(loop)))
             or type(values) is Chained
+            or terms.forbidden
             or start < visitors.welcome_from
             or start + self._times.least >= arrived + terms.timeout
         ):

@@ -18,6 +18,7 @@ from .._errors import Error, InvalidArgument
 from .._futures import Callbacks, Outcome, Promise, run_all
 from .._pjrt import arrays
 from .._pjrt.arrays import Array
+from .._pjrt.debugging import refuse_forbidden
 from .._scheduler import RUNNING
 
 _Part = tuple[Outcome[Any], list[Array]]
@@ -82,6 +83,8 @@ class PartsJob(Job):
 
     def absorb(self, part: PartsJob) -> None:
         self.priority = max(self.priority, part.priority)
+        if part.terms.forbidden:
+            self.terms = dataclasses.replace(self.terms, forbidden=part.terms.forbidden)
         self.positions += part.positions
         self.values += part.values
         if self.is_gathered:
@@ -145,6 +148,7 @@ class _PartsLaunch(Launch):
     def _end_of(self, outcome: Outcome[Any], outputs: list[Array]) -> tuple[Any, Error | None]:
         try:
             arrays.block_until_ready(outputs)
+            refuse_forbidden(self.seat.terms.forbidden, self.variant.queue.name, outputs)
         except Exception as error:
             # The owner of a part that ended early may have donated its arrays since.
             return None, outcome.error if outcome.ending else as_error(error)

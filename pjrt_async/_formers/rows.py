@@ -22,8 +22,10 @@ from .._errors import Error, InvalidArgument, unexpected
 from .._futures import Promise, ResultType
 from .._loops import Loop
 from .._pjrt.arrays import Array
+from .._pjrt.debugging import refuse_forbidden
+from .._pjrt.executables import has_side_effects
 from .._programs import Key
-from .._scheduler import Batch, Group, Rows, RunTimes, Scheduler
+from .._scheduler import Batch, Group, Rows, Scheduler
 from .._telemetry.meters import LaunchRecord
 from .columns import Column, HostArray, Split, paddings
 
@@ -34,14 +36,15 @@ _SECONDS_A_CALL = 4e-6
 class _Bucket:
     """The variants for one length of each padded axis."""
 
-    def __init__(self, variants: dict[int, Variant], padding: list[Any]) -> None:
+    def __init__(self, variants: dict[int, Variant], padding: list[Any], repeats: bool) -> None:
         """`variants` are keyed by size, in ascending order."""
         self.variants = variants
         self.largest = variants[max(variants)]
-        self.times = {size: RunTimes() for size in variants}
+        self.times = {size: variant.times for size, variant in variants.items()}
         self.flops = {size: variant.program.flops for size, variant in variants.items()}
         program = self.largest.program
         self.replicas = program.num_replicas
+        self.repeats = repeats  # Whether a batch is filled with a real row, and not with zeros.
         pairs = zip(program.call_parameters, padding, strict=True)
         self.arguments = [Column.of(program, p.tensor, value) for p, value in pairs]
         tree, tensors = program.out_tree, program.results
@@ -79,15 +82,21 @@ class RowsFormer:
             for axis, lengths in (batching.pad_to or {}).items()
         ]
         padding = paddings(batching, program, ranks)
+        repeats = batching.filler == "repeat" or (
+            batching.filler is None and not any(map(_could_tell, variants.values()))
+        )
         self._buckets = {
-            lengths: _Bucket({n: v for (n, own), v in variants.items() if own == lengths}, padding)
+            lengths: _Bucket(
+                {n: v for (n, own), v in variants.items() if own == lengths}, padding, repeats
+            )
             for lengths in every_bucket(batching)
         }
         self._groups: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[_Bucket, Group]] = {}
 
-    def start(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
-        """The job, once it has been admitted."""
-        rows, on_host = values[0].shape[0], True
+    def new_job(
+        self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None
+    ) -> _RowsJob:
+        rows, on_host = values[0].shape[0], not terms.forbidden
         for value in values:
             if type(value) is not ndarray:
                 on_host = False
@@ -102,13 +111,18 @@ class RowsFormer:
             job.answer_to(None, bucket.type_for(rows, terms.flat))
         else:
             job.loop, job.place = loop, loop.new_place()
-        if on_host:
-            may_join = loop is not None and group.turn is loop and terms.timeout == inf
+        if not on_host and type(values) is Chained:
+            job.signature = self._signature
+        return job
+
+    def start(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
+        """The job, once it has been admitted."""
+        job = self.new_job(values, terms, arrived, loop)
+        if job.on_host:
+            may_join = loop is not None and job.group.turn is loop and terms.timeout == inf
             if not (may_join and self._dispatcher.join(job)):
                 self._dispatcher.admit(job)
             return job
-        if type(values) is Chained:
-            job.signature = self._signature
         # A batch must not wait for one caller's array.
         unready = [v for v in values if type(v) not in (ndarray, Promise) and not v.is_ready()]
         self._dispatcher.admit(
@@ -136,9 +150,17 @@ class RowsFormer:
         return unexpected(parameters[i].name, expected, values[i].shape[0])
 
 
+def _could_tell(variant: Variant) -> bool:
+    """Whether it would act twice on a row that is repeated."""
+    program = variant.program
+    return not variant.speed.is_pure and (
+        program.num_tokens > 0 or has_side_effects(program.loaded.native)
+    )
+
+
 class _RowsJob(Job, Rows):
     __slots__ = ("on_host", "split")
-    on_host: bool  # Whether all its values are numpy's.
+    on_host: bool  # Whether all its values are numpy's, and its results need no check.
     split: Split | None
 
     def enqueue(self, scheduler: Scheduler, now: float) -> None:
@@ -220,7 +242,7 @@ class _RowsLaunch(Launch):
         replicas = bucket.replicas
         each = -(-batch.size // replicas)
         values = [
-            column.joined(parts, rows, each * replicas)
+            column.joined(parts, rows, each * replicas, bucket.repeats)
             for column, parts in zip(bucket.arguments, zip(*table, strict=True), strict=True)
         ]
         if replicas > 1:
@@ -270,4 +292,5 @@ class _RowsLaunch(Launch):
                 self._left_out[job] = as_error(error)
 
     def _give(self, job: _RowsJob, leaves: list[HostArray]) -> None:
+        refuse_forbidden(job.terms.forbidden, self.variant.queue.name, leaves)
         job.result = self.seat.bucket.present[job.terms.flat](leaves)

@@ -16,6 +16,7 @@ from .._core.variant import result_type
 from .._loops import Loop
 from .._pjrt import arrays
 from .._pjrt.arrays import Array, sharding_of
+from .._pjrt.debugging import refuse_forbidden
 from .._scheduler import RUNNING, UNKNOWN_WORK, Scheduler
 
 # From one CPU device to another, into fresh pages.
@@ -112,4 +113,6 @@ class _WholeLaunch(Launch):
 
     def _distribute(self) -> None:
         job = self.seat
+        if job.terms.forbidden:
+            refuse_forbidden(job.terms.forbidden, self.variant.queue.name, self.outputs)
         job.result = job.maker.types[job.terms.flat].present(self.outputs)

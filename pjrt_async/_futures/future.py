@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from .._errors import Error, JobCancelled, checked_seconds, unexpected
+import jax
+
+from .._errors import Error, InvalidArgument, JobCancelled, checked_seconds, unexpected
 from .._loops import uninterrupted
-from .outcome import Outcome, call_safely, run_all
+from .outcome import Callbacks, Outcome, call_safely, run_all
 
 T = TypeVar("T")
+
+_PARTS_A_SWEEP = 1024
 
 
 class Future(Generic[T]):
@@ -21,11 +31,12 @@ class Future(Generic[T]):
     futures of a part of the result, and a future of a tuple or list can be unpacked.
     """
 
-    __slots__ = ("__weakref__", "_outcome", "_path")
+    __slots__ = ("__weakref__", "_kept", "_outcome", "_path")
 
     def __init__(self, outcome: Outcome[Any], path: tuple[Any, ...] = ()) -> None:
         self._outcome = outcome
         self._path = path  # The keys that lead from the whole result to this part.
+        self._kept: Any = None  # Its own copy, if what it is a part of has been donated.
 
     def done(self) -> bool:
         return self._outcome.done
@@ -34,10 +45,13 @@ class Future(Generic[T]):
         return isinstance(self._outcome.error, JobCancelled)
 
     @uninterrupted
-    def cancel(self) -> bool:
-        """Remove the job if it has not been launched. True means that it never will be."""
+    def cancel(self, msg: object = None) -> bool:
+        """Remove the job if it has not been launched. True means that it never will be.
+
+        `msg` goes into the message of its `JobCancelled`.
+        """
         if (job := self._outcome.job) is not None:
-            run_all(self._outcome.cancel(job))
+            run_all(self._outcome.cancel(job, "" if msg is None else str(msg)))
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> T:
@@ -46,7 +60,7 @@ class Future(Generic[T]):
         After `timeout` seconds this raises the built-in `TimeoutError`, and the job goes on.
         """
         self.exception(timeout)
-        return self._part_of(self._outcome.result())
+        return self._live_part_of(self._outcome.result())
 
     def exception(self, timeout: float | None = None) -> Error | None:
         """Like `result`, but return the job's error, or None if it succeeded."""
@@ -55,23 +69,42 @@ class Future(Generic[T]):
             raise TimeoutError(f"the job is still pending after {timeout} s")
         return self._outcome.error
 
-    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+    def add_done_callback(
+        self,
+        callback: Callable[[Future[T]], object],
+        *,
+        context: contextvars.Context | None = None,
+    ) -> None:
         """Call `callback(future)` when the job ends, or now if it has.
 
         Added from a task, it runs on that task's loop; otherwise on the thread that ends the job.
-        It sees a copy of the caller's context variables. What it raises is logged.
+        It runs in `context`, by default a copy of the caller's. What it raises is logged.
         """
         if not callable(callback):
             raise unexpected("callback", "a callable", callback)
-        if not self._outcome.add_callback(callback, self):
-            call_safely(callback, self)
+        if not isinstance(context, contextvars.Context | None):
+            raise unexpected("context", "a contextvars.Context or None", context)
+        later = contextvars.copy_context() if context is None else context
+        if not self._outcome.add_callback(callback, self, later):
+            call_safely(callback, self, context)
 
     def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
         """Remove every registration of `callback`, and return how many there were."""
         return self._outcome.remove_callbacks(callback, self)
 
+    def to_concurrent(self) -> concurrent.futures.Future[T]:
+        """A `concurrent.futures.Future` that ends with this one. Its `cancel` is this one's."""
+        converted = _Concurrent(self)
+        self._outcome.then(lambda: [converted.follow])
+        return converted
+
+    def to_asyncio(self) -> asyncio.Future[T]:
+        """An `asyncio.Future` of the running loop. Cancelling it removes the job, if queued."""
+        loop = asyncio.get_running_loop()
+        return asyncio.wrap_future(self.to_concurrent(), loop=loop)
+
     def __await__(self) -> Generator[Any, None, T]:
-        return self._part_of((yield from self._outcome.wait().__await__()))
+        return self._live_part_of((yield from self._outcome.wait().__await__()))
 
     def __getitem__(self, key: Any) -> Future[Any]:
         whole = stand_in(self)
@@ -82,28 +115,92 @@ class Future(Generic[T]):
         except (LookupError, TypeError):
             known = f"one of {list(whole)}" if isinstance(whole, dict) else None
             raise unexpected("key", known or f"an index below {len(whole)}", key) from None
-        return Future(self._outcome, (*self._path, key))
+        return self._part(key)
 
     def __iter__(self) -> Iterator[Future[Any]]:
         if not isinstance(whole := stand_in(self), tuple | list):
             raise TypeError("only a future of a tuple or a list can be unpacked")
-        return (Future(self._outcome, (*self._path, index)) for index in range(len(whole)))
+        return map(self._part, range(len(whole)))
 
     def __repr__(self) -> str:
         error = self._outcome.error
         state = "pending" if not self.done() else "succeeded" if error is None else repr(error)
         return f"<Future {state}>" + "".join(f"[{key!r}]" for key in self._path)
 
+    def _part(self, key: Any) -> Future[Any]:
+        part: Future[Any] = Future(outcome := self._outcome, (*self._path, key))
+        if self._kept is not None:
+            part._kept = self._kept[key]
+        if outcome.parts is None:
+            outcome.parts = []
+        elif len(outcome.parts) % _PARTS_A_SWEEP == 0:
+            outcome.parts = [ref for ref in outcome.parts if ref() is not None]
+        outcome.parts.append(weakref.ref(part))
+        return part
+
     def _part_of(self, whole: Any) -> T:
+        if self._kept is not None:
+            return self._kept  # type: ignore[no-any-return]
         for key in self._path:
             whole = whole[key]
         return whole  # type: ignore[no-any-return]
+
+    def _live_part_of(self, whole: Any) -> T:
+        part = self._part_of(whole)
+        if self._path and any(map(_is_deleted, jax.tree.leaves(part))):
+            raise InvalidArgument(
+                f"{self!r}: expected a live part, got one that has been donated or deleted; take "
+                "a part before you pass on its whole"
+            )
+        return part
+
+    def _keep_parts(self, copy: Callable[[Any], Any]) -> None:
+        """Give the futures of its parts their own copies, ahead of the job that consumes it."""
+        outcome, depth = self._outcome, len(self._path)
+        for ref in outcome.parts or ():
+            path = () if (part := ref()) is None else part._path  # noqa: SLF001
+            if part is not None and len(path) > depth and path[:depth] == self._path:
+                outcome.then(functools.partial(part._keep, copy))  # noqa: SLF001
+
+    def _keep(self, copy: Callable[[Any], Any]) -> Callbacks:
+        if self._outcome.error is None and self._kept is None:
+            with contextlib.suppress(RuntimeError):  # Without the memory, it ends up donated.
+                self._kept = jax.tree.map(copy, self._part_of(self._outcome.value))
+        return []
+
+
+class _Concurrent(concurrent.futures.Future[T]):
+    def __init__(self, source: Future[T]) -> None:
+        super().__init__()
+        self._source = source
+
+    def cancel(self) -> bool:
+        return self._source.cancel() and super().cancel()
+
+    def follow(self) -> None:
+        try:
+            self.set_result(self._source.result())
+        except JobCancelled:
+            super().cancel()
+            self.set_running_or_notify_cancel()  # Which `concurrent.futures.wait` waits for.
+        except Error as error:
+            self.set_exception(error)
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def outcome_of(future: Future[T]) -> Outcome[T]:
     return future._outcome  # noqa: SLF001
 
 
-def stand_in(future: Future[Any]) -> Any:
-    """Its result if there is one, and otherwise the like with a `Promise` for each leaf."""
-    return future._part_of(future._outcome.stand_in())  # noqa: SLF001
+def stand_in(future: Future[Any], copy: Callable[[Any], Any] | None = None) -> Any:
+    """Its result if there is one, and otherwise the like with a `Promise` for each leaf.
+
+    Whoever may donate it gives a function that copies a leaf.
+    """
+    outcome = future._outcome  # noqa: SLF001
+    if copy is not None and outcome.parts:
+        future._keep_parts(copy)  # noqa: SLF001
+    return future._part_of(outcome.stand_in())  # noqa: SLF001

@@ -7,6 +7,7 @@ import contextvars
 import functools
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from .._errors import Error
 from .._loops import Callbacks, Loop, Place, checkpoint, current_loop, required_loop
 from .._telemetry.meters import Meter
+from .exits import note_interruption
 
 __all__ = ["Callbacks", "Dependent", "Outcome", "Promise", "ResultType", "run_all"]
 
@@ -67,11 +69,12 @@ class Outcome(Generic[T]):
         "ending",
         "error",
         "job",
+        "parts",
         "type",
         "value",
     )
     value: T
-    cancel: Callable[[Any], Callbacks]  # Takes `job`.
+    cancel: Callable[[Any, str], Callbacks]  # Takes `job`, and the reason.
     _ended_at: float
 
     def __init__(self, type_: ResultType | None = None, meter: Meter | None = None) -> None:
@@ -86,6 +89,7 @@ class Outcome(Generic[T]):
         self._callbacks: list[_Callback] | None = None
         self._dependents: dict[Dependent, None] | None = None
         self._promised: Any = None
+        self.parts: list[weakref.ref[Any]] | None = None  # The futures of its parts.
 
     @classmethod
     def of(cls, type_: ResultType | None, value: Any, error: Error | None = None) -> Outcome[Any]:
@@ -109,8 +113,9 @@ class Outcome(Generic[T]):
         if self.add_waiter(place := loop.new_place(), loop):
             try:
                 await place
-            except BaseException:
+            except BaseException as error:
                 self._remove_waiter(place)
+                note_interruption(error)
                 raise
             loop.slice_owner = 0
             if self._meter is not None:
@@ -122,6 +127,9 @@ class Outcome(Generic[T]):
         if not self.done and self.add_waiter(ended := threading.Event(), None):
             try:
                 ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+            except SystemExit as error:
+                note_interruption(error)
+                raise
             finally:
                 self._remove_waiter(ended)
         return self.done
@@ -162,13 +170,14 @@ class Outcome(Generic[T]):
                 self._dependents[dependent] = None
             return not self.done
 
-    def add_callback(self, function: Callable[[Any], object], argument: object) -> bool:
+    def add_callback(
+        self, function: Callable[[Any], object], argument: object, context: contextvars.Context
+    ) -> bool:
         loop = current_loop()  # asyncio.wait passes callbacks that are not thread-safe.
         with self._lock:
             if not self.done:
                 if self._callbacks is None:
                     self._callbacks = []
-                context = contextvars.copy_context()
                 self._callbacks.append(_Callback(function, argument, loop, context))
             return not self.done
 
@@ -196,6 +205,12 @@ class Outcome(Generic[T]):
         with self._lock:
             if self._waiters:
                 self._waiters.pop(waiter, None)
+
+    def disown(self, error: Error) -> None:
+        """In a forked child, where its lock may be held, and its waiters are the parent's."""
+        if not self.done:
+            Outcome.__init__(self, self.type)
+            self.error, self.done, self.ending = error, True, True
 
     def settle(self, value: Any = None, error: Error | None = None) -> Callbacks:
         """End it, unless it has ended, and wake its waiters and dependents.
@@ -249,7 +264,7 @@ def _announce(
     callbacks.reverse()
     while callbacks:
         function, argument, loop, context = callbacks.pop()
-        call = functools.partial(context.run, call_safely, function, argument, loop)
+        call = functools.partial(call_safely, function, argument, context, loop)
         for_caller += [call] if loop is None else loop.call_soon(call)
     for waiter, loop in waiters.items():
         if isinstance(waiter, threading.Event):
@@ -259,9 +274,17 @@ def _announce(
             for_caller += loop.arm()
 
 
-def call_safely(callback: Callable[[T], object], argument: T, loop: Loop | None = None) -> None:
+def call_safely(
+    callback: Callable[[T], object],
+    argument: T,
+    context: contextvars.Context | None,
+    loop: Loop | None = None,
+) -> None:
     try:
-        callback(argument)
+        if context is None:
+            callback(argument)
+        else:
+            _run_in(context, callback, argument)
     except BaseException as error:
         # On a worker, even SystemExit would only end the thread, and the runtime with it.
         if (
@@ -271,6 +294,14 @@ def call_safely(callback: Callable[[T], object], argument: T, loop: Loop | None 
         ):
             raise
         _logger.exception("done-callback %r raised", callback)
+
+
+def _run_in(context: contextvars.Context, callback: Callable[[T], object], argument: T) -> None:
+    try:
+        context.run(int)
+    except RuntimeError:  # It is entered already, as a task's own is while that task runs.
+        context = context.copy()
+    context.run(callback, argument)
 
 
 def run_all(callbacks: Callbacks) -> None:

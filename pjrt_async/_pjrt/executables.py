@@ -200,3 +200,9 @@ def compile_options(ids: Any, num_replicas: int, flags: Mapping[str, Any]) -> An
 
 def cpu_dispatches_asynchronously() -> bool:
     return bool(jax.config.read("jax_cpu_enable_async_dispatch"))
+
+
+def has_side_effects(native: Any) -> bool:
+    """Such as `io_callback` and `debug.print`, but not `pure_callback`."""
+    texts = (re.sub(_QUOTED, "", module.to_string()) for module in native.hlo_modules())
+    return any("custom_call_has_side_effect=true" in text for text in texts)

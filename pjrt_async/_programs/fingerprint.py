@@ -21,7 +21,9 @@ def fingerprint(family: Family, with_callbacks: bool = True) -> str:
     each = [_of_one(program, with_callbacks) for program in family.programs.values()]
     if (batching := family.batching) is None:
         return each[0]
-    facts = [each, batching.sizes, list((batching.pad_to or {}).items()), batching.pad_value]
+    filler = [batching.filler] if batching.filler else []
+    pad_to = list((batching.pad_to or {}).items())
+    facts = [each, batching.sizes, pad_to, batching.pad_value, *filler]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

@@ -37,6 +37,7 @@ def save(programs: Sequence[Program], batching: Batching | None) -> bytes:
             "max_wait": batching.max_wait,
             "pad_to": list((batching.pad_to or {}).items()),
             "pad_value": batching.pad_value,
+            "filler": batching.filler,
             "has_weights": programs[0].weight_arguments > 0,
         }
     return writer.finish(manifest)
@@ -48,21 +49,58 @@ def saved_batching(reader: Reader, given: Batching | None, has_weights: bool) ->
         return given
     with reader.reading_manifest():
         had_weights, pad_to = saved["has_weights"], dict(saved["pad_to"])
-        batching = given or Batching(saved["sizes"], saved["max_wait"], pad_to, saved["pad_value"])
+        batching = given or Batching(
+            saved["sizes"], saved["max_wait"], pad_to, saved["pad_value"], saved.get("filler")
+        )
     if has_weights != had_weights:
         expected = "None, as it had none" if has_weights else "a tree, as weights are not saved"
         raise InvalidArgument(f"weights: for this saved executable, expected {expected}")
     return batching
 
 
-def restore(reader: Reader, options: BuildOptions, fleet: Fleet) -> list[Program]:
+def restore(
+    reader: Reader, weights: Sequence[Any], options: BuildOptions, fleet: Fleet
+) -> list[Program]:
+    """`weights` holds their tree, or is empty."""
     with reader.reading_manifest():
-        programs = [_restore(reader, each, options, fleet) for each in reader.manifest["programs"]]
+        programs = [
+            _with_type_of_weights(_restore(reader, each, options, fleet), each, weights)
+            for each in reader.manifest["programs"]
+        ]
     if not programs:
         raise reader.refusal("a manifest with no program")
     for program in programs:
         _check_description(reader, program)
     return programs
+
+
+def _arguments_to_json(program: Program) -> dict[str, Any]:
+    """Weights come again at loading, so their type need only be recognised, and not rebuilt."""
+    try:
+        return {"in_tree": trees.to_json(program.in_tree)}
+    except InvalidArgument:
+        if not program.weight_arguments:
+            raise
+    weights, *others = program.in_tree.children()
+    flat = jax.tree.structure([0] * weights.num_leaves)
+    return {
+        "in_tree": trees.to_json(jax.tree_util.treedef_tuple([flat, *others])),
+        "weights_type": trees.description(weights),
+    }
+
+
+def _with_type_of_weights(
+    program: Program, saved: dict[str, Any], weights: Sequence[Any]
+) -> Program:
+    if not weights or "weights_type" not in saved:
+        return program
+    (flat, *others), given = program.in_tree.children(), jax.tree.structure(weights[0])
+    if given != flat and trees.description(given) != saved["weights_type"]:
+        raise InvalidArgument(
+            f"weights: expected the structure {saved['weights_type']}, or a list of its leaves, "
+            f"got {given}"
+        )
+    return dataclasses.replace(program, in_tree=jax.tree_util.treedef_tuple([given, *others]))
 
 
 def _check_description(reader: Reader, program: Program) -> None:
@@ -178,7 +216,7 @@ def _program_to_json(program: Program, writer: Writer) -> dict[str, Any]:
         "open_shardings": recipe.open_shardings,
         "has_whole_arrays": program.has_whole_arrays,
         "num_tokens": program.num_tokens,
-        "in_tree": trees.to_json(program.in_tree),
+        **_arguments_to_json(program),
         "out_tree": trees.to_json(program.out_tree),
         "parameters": [parameter(p) for p in program.parameters],
         "results": [_tensor_to_json(tensor, loaded.devices) for tensor in program.results],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -42,14 +42,18 @@ def build_family(
     batching: Batching | None,
     options: BuildOptions,
     fleet: Fleet,
+    checkpoint: Callable[[], None],
 ) -> Family:
-    """Compile `source`, for as long as XLA takes. `weights` holds their tree, or is empty."""
+    """Compile `source`, for as long as XLA takes. `weights` holds their tree, or is empty.
+
+    `checkpoint` is called before each shape, and raises if nobody wants it any more.
+    """
     found, name = opened(source)
     resizable = bool(examples) or is_function(found)
     given = [*weights, *examples] if resizable else []
     if isinstance(found, Reader):
         batching = saved_batching(found, batching, bool(weights))
-        made = restore(found, options, fleet)
+        made = restore(found, weights, options, fleet)
         if batching is None:
             check_examples(given, made[0])
     elif batching is None or not resizable:
@@ -57,6 +61,7 @@ def build_family(
     else:
         made = []
         for shape in _shapes(batching, options.num_replicas):
+            checkpoint()
             resized = _resized(found, given, len(weights), batching, *shape)
             try:
                 made.append(build(found, name, resized, options, fleet))

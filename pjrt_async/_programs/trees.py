@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import types
 from typing import Any
 
@@ -63,6 +64,11 @@ def to_json(tree: Any, levels: int = _MOST_LEVELS + 1) -> Any:
         f"a pytree with a {kind.__name__} cannot be saved until that type is given to "
         "jax.export.register_pytree_node_serialization"
     )
+
+
+def description(tree: Any) -> str:
+    """The same in every process, even if a node's data holds a function."""
+    return re.sub(r" at 0x[0-9a-f]+", "", str(tree))
 
 
 def from_json(saved: Any) -> Any:

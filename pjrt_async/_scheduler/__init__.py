@@ -2,7 +2,7 @@
 
 from .batches import Batch, Group, Rows
 from .jobs import ENDED, HELD, QUEUED, RUNNING, UNKNOWN_WORK, Flow, Job
-from .run_times import RunTimes
+from .run_times import SHORT_SECONDS, RunTimes
 from .scheduler import Scheduler
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "HELD",
     "QUEUED",
     "RUNNING",
+    "SHORT_SECONDS",
     "UNKNOWN_WORK",
     "Batch",
     "Flow",

@@ -66,16 +66,20 @@ class Group:
         self.timer: Entry | None = None
         self._sizes = list(times)
         self.largest = self._sizes[-1]
+        self.full_times = times[self.largest]
         self._times = times
         self._max_wait = max_wait
         self._is_plain = True  # No waiting call has a deadline, or has been split.
         self._floor = 0  # No waiting call has a lower priority.
 
-    def refuses(self, call: Rows, now: float, slots: int) -> bool:
+    def refuses(self, call: Rows, now: float, slots: int, is_idle: bool) -> bool:
         """Whether an arriving call cannot finish in time."""
+        if is_idle and not self.rows:  # Any overload is over.
+            for times in self._times.values():
+                times.wary = 0
         ahead = self.rows if call.priority <= self._floor else 0
         launches = (ahead + call.rows - 1) // self.largest
-        full = self._times[self.largest]
+        full = self.full_times
         if launches >= slots and full.is_behind(now, call.deadline, launches / slots):
             return True
         return self._times[self._fit(call.rows)].refuses(now, call.deadline)
@@ -93,6 +97,11 @@ class Group:
         self.rows += call.rows
         if self._max_wait:
             self.due = min(self.due, self._due_for(call))
+
+    def promote(self, call: Rows, priority: int) -> None:
+        self.calls.remove(call.entry)
+        call.priority, call.entry = priority, [-priority, call.entry[1], call]
+        self.calls.push(call.entry)
 
     def remove(self, call: Rows) -> None:
         self.calls.remove(call.entry)
@@ -159,7 +168,8 @@ class Group:
                 break
             if call.deadline < inf:
                 times = call.times = self._times[self._fit(min(self.rows, limit))]
-                if call.deadline < now + times.needed(self.rows > limit):
+                needed = times.needed(self.rows > limit, call.deadline - call.arrived)
+                if call.deadline < now + needed:
                     self.remove(call)
                     late.append(call)
                     continue
@@ -194,8 +204,8 @@ class Group:
 
     def _seconds(self, size: int, now: float) -> float:
         times = self._times[size]
-        has_lapsed = now - times.measured_at > max(_LAPSE_SECONDS, _LAPSE_RUN_TIMES * times.least)
-        return 0.0 if has_lapsed else times.least
+        has_lapsed = now - times.measured_at > max(_LAPSE_SECONDS, _LAPSE_RUN_TIMES * times.lately)
+        return 0.0 if has_lapsed else times.lately
 
     def _due_for(self, call: Rows) -> float:
         if call.taken:
@@ -203,7 +213,7 @@ class Group:
         due = call.arrived + self._max_wait
         if call.deadline < inf:
             halfway = (call.arrived + call.deadline) / 2
-            needed = 3 * max(times.least for times in self._times.values())
+            needed = 3 * max(times.lately for times in self._times.values())
             due = min(due, halfway, call.deadline - needed - _WAKE_SECONDS)
         return due
 

@@ -28,18 +28,45 @@ HELD, QUEUED, RUNNING, OVERDUE, ENDED = State
 class Flow(Counters):
     """An executable, as the scheduler sees it."""
 
-    __slots__ = ("cost", "flops", "lanes", "launch_bytes", "max_queued", "meter", "times", "work")
+    __slots__ = (
+        "cost",
+        "flops",
+        "lanes",
+        "last_bytes",
+        "launch_bytes",
+        "max_queued",
+        "max_queued_bytes",
+        "meter",
+        "queued_bytes",
+        "times",
+        "work",
+    )
 
-    def __init__(self, max_queued: int, launch_bytes: int = 0, flops: float = 0.0) -> None:
+    def __init__(
+        self,
+        max_queued: int,
+        launch_bytes: int = 0,
+        flops: float = 0.0,
+        max_queued_bytes: int | None = None,
+    ) -> None:
         super().__init__()
         self.meter = Meter()
         self.flops = flops  # Of one launch on one device.
-        self.max_queued = max_queued
+        self.max_queued, self.max_queued_bytes = max_queued, max_queued_bytes
+        self.queued_bytes = 0
+        self.last_bytes = 0  # Of the last job that came. The next is expected to be like it.
         self.launch_bytes = launch_bytes  # What one launch takes of each device's memory budget.
         self.lanes: dict[tuple[int, ...], Lane] = {}
         self.times = RunTimes()
         self.work = UNKNOWN_WORK  # The microseconds that a launch takes, if its shapes bound it.
         self.cost = 0.0  # The device time that a launch is charged before it has been measured.
+
+    def has_room(self, nbytes: int) -> bool:
+        """An empty queue takes a job of any size, which could otherwise never run."""
+        most = self.max_queued_bytes
+        return self.queued < self.max_queued and (
+            most is None or not self.queued_bytes or self.queued_bytes + nbytes <= most
+        )
 
 
 class Job:
@@ -52,9 +79,11 @@ class Job:
         "devices",
         "entry",
         "flow",
+        "has_waited",
         "hopeless",
         "lane",
         "launched",
+        "nbytes",
         "near",
         "outlives_deadline",
         "priority",
@@ -88,9 +117,15 @@ class Job:
         self.state = HELD
         self.near: int | None = None  # What a portable job prefers among equally loaded devices.
         self.outlives_deadline = False  # Once launched.
+        self.nbytes = 0  # Of its arguments, if its flow limits them.
+        self.has_waited = False  # Whether its launch may have, for an input or another launch.
         self.hopeless = False  # Whether it was ended ahead of its deadline.
         self.lane: Lane | None = None
         self.alarm: Entry | None = None
+
+    def has_its_inputs(self) -> bool:
+        """Whether a launch would not wait on its device for an argument to be computed."""
+        return True
 
 
 class Lane:

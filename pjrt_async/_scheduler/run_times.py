@@ -5,7 +5,10 @@ from __future__ import annotations
 import collections
 from math import inf
 
-# The fastest of the last few launches decides, so a slow first run or an outlier does not count.
+# A launch this short may borrow a device that waits for a gang.
+SHORT_SECONDS = 1e-3
+
+# The fastest of several launches decides, so a slow first run or an outlier does not count.
 _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 16
 # Refused jobs measure nothing. After refusing for this long, and this many run times, try one.
@@ -18,31 +21,51 @@ _MARGIN = 1.5
 
 
 class RunTimes:
-    """From taking a slot to giving it back, so with any wait for the launch ahead."""
+    """From taking a slot to giving it back, so with any wait for an input or another launch."""
 
-    __slots__ = ("_refusing_since", "_samples", "_wary", "least", "measured_at")
+    __slots__ = (
+        "_ceiling",
+        "_fastest",
+        "_refusing_since",
+        "_samples",
+        "lately",
+        "least",
+        "measured_at",
+        "proofs_wanted",
+        "wary",
+    )
 
-    def __init__(self) -> None:
-        self.least = 0.0  # Until it is known.
+    def __init__(self, ceiling: float = inf) -> None:
+        """A run's own time is not believed to be over `ceiling`: 0 if its data decides it."""
+        self.least = 0.0  # No launch can take less.
+        self.lately = 0.0  # The fastest of the last few, once there are a few.
         self.measured_at = -inf
+        self.proofs_wanted = _FEWEST_SAMPLES if ceiling else 0  # Launches that wait for nothing.
+        self.wary = 0
+        self._ceiling = self._fastest = ceiling
         self._samples: collections.deque[float] = collections.deque(maxlen=_MOST_SAMPLES)
         self._refusing_since = inf
-        self._wary = 0
-
-    def add(self, seconds: float, now: float) -> None:
-        self._samples.append(seconds)
-        self.measured_at, self._refusing_since = now, inf
-        if self._wary:
-            self._wary -= 1
-        if len(self._samples) >= _FEWEST_SAMPLES:
-            self.least = min(self._samples)
 
     @property
-    def _median(self) -> float:
-        return sorted(self._samples)[len(self._samples) // 2] if self.least else 0.0
+    def is_short(self) -> bool:
+        return self._ceiling > 0 and self._fastest <= SHORT_SECONDS
+
+    def add(self, seconds: float, now: float, has_waited: bool = False) -> None:
+        self._samples.append(seconds)
+        self.measured_at, self._refusing_since = now, inf
+        if self.wary:
+            self.wary -= 1
+        if len(self._samples) >= _FEWEST_SAMPLES:
+            self.lately = min(self._samples)
+        if seconds < self._fastest:
+            self._fastest = seconds
+        if self.proofs_wanted and not has_waited:
+            self.proofs_wanted -= 1
+        if not self.proofs_wanted:
+            self.least = self._fastest
 
     def note_miss(self) -> None:
-        self._wary = _WARY_LAUNCHES
+        self.wary = _WARY_LAUNCHES
 
     def refuses(self, now: float, deadline: float) -> bool:
         """Whether an arriving job cannot finish in time even if it launches now."""
@@ -54,10 +77,17 @@ class RunTimes:
 
     def is_behind(self, now: float, deadline: float, turns: float) -> bool:
         """Whether a job that must wait for `turns` launches in each slot would be dropped then."""
-        if self._wary:
-            return now + (turns + _MARGIN) * self._median > deadline
+        if self.wary and self._ceiling and (usual := self._usual(deadline - now)):
+            return now + (turns + _MARGIN) * usual > deadline
         return now + (turns // 1 + 1) * self.least > deadline
 
-    def needed(self, others_wait: bool) -> float:
+    def needed(self, others_wait: bool, timeout: float) -> float:
         """The time that a job must have left at its launch."""
-        return _MARGIN * self._median if self._wary and others_wait else self.least
+        if self.wary and others_wait:
+            return max(self.least, _MARGIN * self._usual(timeout))
+        return self.least
+
+    def _usual(self, timeout: float) -> float:
+        """The median, unless it is too long for `timeout`: that caller expects a shorter run."""
+        median = sorted(self._samples)[len(self._samples) // 2] if self.lately else 0.0
+        return median if _MARGIN * median < timeout else 0.0

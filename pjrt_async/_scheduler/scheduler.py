@@ -26,27 +26,38 @@ class Scheduler(Slots):
         """Accept a job without queueing it yet; False if its executable's queue is full."""
         flow = job.flow
         flow.submitted += 1
-        if flow.queued >= flow.max_queued:
+        flow.last_bytes = job.nbytes
+        if not flow.has_room(job.nbytes):
             flow.rejected += 1
             job.state = ENDED
             return False
         flow.queued += 1
+        flow.queued_bytes += job.nbytes
         if job.deadline < inf:
             self._set_alarm(job, job.deadline)
         return True
 
+    def is_hopeless(self, job: Job, now: float) -> bool:
+        """Whether a job with a deadline would not finish in time if it were queued now."""
+        flow, times = job.flow, job.times
+        self._queue_lone()
+        is_idle = not flow.running and not any(lane.jobs.size for lane in flow.lanes.values())
+        if isinstance(job, Rows):
+            return job.group.refuses(job, now, self.slots_for(job.devices), is_idle)
+        if is_idle:  # Any overload is over.
+            times.wary = 0
+        lane = flow.lanes.get(job.devices)
+        ahead = lane.jobs.size if lane is not None and job.priority <= lane.floor else 0
+        turns = ahead / self.slots_for(job.devices, flow.work)
+        return times.refuses(now, job.deadline) or (
+            turns >= 1 and times.is_behind(now, job.deadline, turns)
+        )
+
     def enqueue(self, job: Job, now: float) -> None:
         """Give a held job its place in the order, or have `advance` expire it as hopeless."""
-        if job.deadline < inf:
-            self._queue_lone()
-            lane = job.flow.lanes.get(job.devices)
-            ahead = lane.jobs.size if lane is not None and job.priority <= lane.floor else 0
-            times, turns = job.times, ahead / self.slots_for(job.devices, job.flow.work)
-            if times.refuses(now, job.deadline) or (
-                turns >= 1 and times.is_behind(now, job.deadline, turns)
-            ):
-                self._give_up(job, now)
-                return
+        if job.deadline < inf and self.is_hopeless(job, now):
+            self._give_up(job, now)
+            return
         job.state = QUEUED
         if self.waiting:
             self._add(job, next(self._serial))
@@ -56,7 +67,7 @@ class Scheduler(Slots):
     def enqueue_rows(self, call: Rows, now: float, loop: object = None) -> bool:
         """Like `enqueue`. If this gives True, the group gathers `loop`'s calls until `end_turn`."""
         group = call.group
-        if call.deadline < inf and group.refuses(call, now, self.slots_for(call.devices)):
+        if call.deadline < inf and self.is_hopeless(call, now):
             self._give_up(call, now)
             return False
         call.state = QUEUED
@@ -82,6 +93,7 @@ class Scheduler(Slots):
             or group.rows + call.rows >= group.largest
             or flow.queued >= flow.max_queued
             or group.due != -inf
+            or flow.max_queued_bytes
         ):
             return False
         flow.submitted += 1
@@ -105,6 +117,23 @@ class Scheduler(Slots):
             job.deadline = deadline
             self._set_alarm(job, deadline)
 
+    def promote(self, job: Job, priority: int, now: float) -> None:
+        """Raise a job's priority. Among those of that priority, it stands by its arrival."""
+        if isinstance(job, Rows) and job.state is not HELD and job.taken < job.rows:
+            job.group.promote(job, priority)
+            self._review(job.group, now)
+        elif job.state is QUEUED:
+            self._remove(job)
+            job.priority = priority
+            self._add(job, job.entry[1])
+        else:
+            job.priority = priority
+
+    def add_bytes(self, job: Job, nbytes: int) -> None:
+        """A held job has got another part."""
+        job.nbytes += nbytes
+        job.flow.queued_bytes += nbytes
+
     def lift_deadline(self, job: Job) -> None:
         job.deadline = inf
         self._clear_alarm(job)
@@ -127,7 +156,7 @@ class Scheduler(Slots):
             meter.rows_padded += job.size - job.rows
             flops = job.flops_by_size.get(job.size, 0.0)
         if succeeded:
-            job.times.add(now - job.launched, now)
+            job.times.add(now - job.launched, now, job.has_waited)
             meter.flops += flops * len(job.devices)
         self._vacate(job, now)
         ends = job.state is RUNNING and not isinstance(job, Batch)
@@ -172,7 +201,7 @@ class Scheduler(Slots):
         if self._lone is not None and (job := self._launch_lone(now)) is not None:
             self._start(job, now)
             launched.append(job)
-        while self.waiting and (turn := self._next()) is not None:
+        while self.waiting and (turn := self._next() or self._next_borrower()) is not None:
             lane, job, devices = turn
             if isinstance(job, Batch):
                 if self._fill(job, now, expired):
@@ -183,7 +212,7 @@ class Scheduler(Slots):
                 continue
             if job.deadline < inf:
                 others_wait = lane.jobs.size > 1 and job.priority == lane.floor
-                if job.deadline < now + job.times.needed(others_wait):
+                if job.deadline < now + job.times.needed(others_wait, job.deadline - job.arrived):
                     job.hopeless = True
                     self._expire(job, now, expired)
                     continue
@@ -209,6 +238,7 @@ class Scheduler(Slots):
         job.flow.submitted += 1
         job.flow.queued += 1
         job.flow.launches += 1
+        job.has_waited = True  # Nobody has looked at its inputs.
         for device in job.devices:
             self._take(job, device, job.launched)
             self._refresh(device)
@@ -228,8 +258,7 @@ class Scheduler(Slots):
         for device in devices:
             self.launches[device] += len(ended)
             self._busy[device] += sum(map(sub, ended, launched))
-        if flow.times.least and (least := min(map(sub, ended, launched))) < flow.times.least:
-            flow.times.add(least, ended[-1])
+        flow.times.add(min(map(sub, ended, launched)), ended[-1])
         meter.flops += flow.flops * len(devices) * len(ended)
         meter.visits += times
         if len(meter.visits) >= 3 * MOST_SAMPLES:
@@ -237,6 +266,7 @@ class Scheduler(Slots):
 
     def _start(self, job: Job, now: float) -> None:
         job.flow.queued -= 1
+        job.flow.queued_bytes -= job.nbytes
         job.flow.running += 1
         job.state, job.launched = RUNNING, now
         job.flow.meter.queue.samples.append(now - job.arrived)
@@ -254,6 +284,8 @@ class Scheduler(Slots):
             call.state = RUNNING
         waits = [now - call.arrived for call in fresh]
         flow.queued -= len(waits)
+        if flow.queued_bytes:
+            flow.queued_bytes -= sum(call.nbytes for call in fresh)
         flow.running += len(waits)
         flow.meter.queue.samples += waits
         return bool(batch.calls)
@@ -276,14 +308,14 @@ class Scheduler(Slots):
             group.turn = None
             if first is not None:
                 batch = group.batch = group.new_batch(first.priority)
-                batch.group, batch.near = group, first.near
+                batch.group, batch.near, batch.times = group, first.near, group.full_times
                 self._add(batch, next(self._serial))
         elif group.timer is None:
             group.timer = [time, next(self._serial), group]
             self._gathering.push(group.timer)
 
     def _give_up(self, job: Job, now: float) -> None:
-        job.hopeless = job.deadline > now
+        job.hopeless |= job.deadline > now
         self._set_alarm(job, -inf)
 
     def _expire(self, job: Job, now: float, expired: list[Job]) -> None:
@@ -307,6 +339,7 @@ class Scheduler(Slots):
             else:
                 self._remove(job)
         job.flow.queued -= 1
+        job.flow.queued_bytes -= job.nbytes
         job.state = ENDED
         self._clear_alarm(job)
 

@@ -6,11 +6,15 @@ launches when it heads the queue of each and each has a free slot. So all device
 gangs in one order, which collectives need, and no gang starves. A portable lane takes the least
 loaded device whose queue it is ahead of. A slot is free only if the memory budget has room.
 
+A device that is idle only because its gang waits for another may be borrowed, by one short launch
+at a time. The gang then waits for at most one such launch on each device.
+
 Devices are numbered from 0.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 from math import inf
@@ -46,6 +50,9 @@ class Slots:
         self.open_at = [(1 << num_devices) - 1] + [0] * self._most_slots
         # Tickets that have had an offer from all their devices. Some may have lost one.
         self._ready: list[Entry] = []
+        self._gangs: set[Lane] = set()  # Those with tickets.
+        self._short: dict[Lane, None] = {}  # Those of the other lanes whose first job was short.
+        self._borrowed: set[int] = set()
         # A lane's service is never behind its devices' clocks, so that idling earns no credit.
         self._clocks = [0.0] * num_devices
         self._latest_clock = 0.0
@@ -129,12 +136,40 @@ class Slots:
             devices = lane.devices
         else:
             return None
+        return lane, self._first_job(lane, devices), devices
+
+    def _first_job(self, lane: Lane, devices: tuple[int, ...]) -> Job:
+        """An executable's pinned and portable jobs reach a device in their order of arrival."""
         job = lane.jobs.head()
-        # An executable's pinned and portable jobs reach a device in their order of arrival.
+        assert job is not None
         rival = lane.flow.lanes.get(() if lane.devices else devices)
         if rival is not None and (other := rival.jobs.head()) and other.entry < job.entry:
-            job = other
-        return lane, job, devices
+            return other
+        return job
+
+    def _next_borrower(self) -> tuple[Lane, Job, tuple[int, ...]] | None:
+        """Like `_next`, when that has nothing."""
+        if not self._gangs or not self._short:
+            return None
+        is_held_up = functools.cache(self._is_held_up)
+        for lane in sorted(self._short, key=lambda lane: lane.ticket):
+            for device in lane.devices or self._offered:
+                ticket = self._offered.get(device)
+                if ticket is None or self.load[device] or not is_held_up(ticket[-1]):
+                    continue
+                job = self._first_job(lane, (device,))
+                if job.times.is_short and job.has_its_inputs():
+                    self._borrowed.add(device)
+                    return lane, job, (device,)
+        return None
+
+    def _is_held_up(self, gang: Lane) -> bool:
+        """By more than borrowers, who could otherwise take turns to keep it waiting for ever."""
+        return any(
+            self._offered.get(device) is not gang.ticket
+            and not (device in self._borrowed and self.load[device])
+            for device in gang.devices
+        )
 
     def _occupy(self, lane: Lane, job: Job, devices: tuple[int, ...], now: float) -> None:
         clocks, start = self._clocks, lane.ticket[1]
@@ -178,6 +213,8 @@ class Slots:
         self._work[device] += job.work
         if not load:
             self._busy_since[device] = now
+        else:
+            job.has_waited = True
         self.launches[device] += 1
         self.room[device] -= flow.launch_bytes
         if not self._queues[device].size:  # Otherwise it is in no mask.
@@ -196,7 +233,7 @@ class Slots:
         if lane is None:
             return
         lane.service += now - began - job.charged
-        flow.cost = min(now - began, job.times.least)
+        flow.cost = min(now - began, job.times.lately)
         for device in job.devices:
             if not self.load[device] and not self._portable.size and not self._queues[device].size:
                 # It kept nobody waiting, so it owes nothing.
@@ -206,6 +243,8 @@ class Slots:
     def _free(self, job: Job, device: int, now: float) -> None:
         self.room[device] += job.flow.launch_bytes
         self._work[device] -= job.work
+        if self._borrowed:
+            self._borrowed.discard(device)
         if not self._queues[device].size:
             self.open_at[self.load[device]] &= ~(1 << device)
         self.load[device] -= 1
@@ -221,11 +260,18 @@ class Slots:
             for queue in queues:
                 queue.remove(lane.ticket)
             lane.ticket, lane.offers = [], 0
+            if len(devices) > 1:
+                self._gangs.remove(lane)
+            elif self._short:
+                self._short.pop(lane, None)
         if (head := lane.jobs.head()) is not None:
             # By its fastest clock, a gang would keep that device idle until the others caught up.
             clock = self._clocks[devices[0]] if devices else self._latest_clock
             if len(devices) > 1:
                 clock = min(map(self._clocks.__getitem__, devices))
+                self._gangs.add(lane)
+            elif head.times.is_short:
+                self._short[lane] = None
             if clock > lane.service:
                 lane.service = clock
             lane.ticket = [-head.priority, lane.service, head.entry[1], next(self._serial), lane]

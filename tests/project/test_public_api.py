@@ -64,7 +64,7 @@ def extends(new, old):
     """Whether a signature has only gained parameters, or lets the runtime choose a default."""
     old = old.replace("max_in_flight=2", "max_in_flight=None")
     start, _, end = old.rpartition(")")
-    return bool(re.fullmatch(rf"{re.escape(start)}(, \w+=[^,]+)+\){re.escape(end)}", new))
+    return bool(re.fullmatch(rf"{re.escape(start)}((, )?(\*, )?\w+=[^,]+)+\){re.escape(end)}", new))
 
 
 def test_no_other_name_looks_public(one_slot):
