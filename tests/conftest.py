@@ -44,7 +44,8 @@ def _no_child_unless_slow(request, monkeypatch):
     """Keeps `make test` quick."""
 
     def refuse(*_, **__):
-        pytest.fail("a test that starts a process needs the mark `slow`")
+        # Not pytest.fail, which would hide a failure that Hypothesis asks git about.
+        raise AssertionError("a test that starts a process needs the mark `slow`")
 
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(subprocess.Popen, "_execute_child", refuse)

@@ -140,14 +140,14 @@ class GlobalExecutable(Executable):
         key: str | None = None,
     ) -> list[Future[list[Array]]]:
         if not self._gang:
-            self._check_rows(version := self._live(), per_device_args, version.parts)
+            self._check_rows(per_device_args, self._live().parts)
             return []
 
         def new_job() -> Job:
             now, version = monotonic(), self._live()
             terms = self._flat_terms(priority, timeout, None, key)
             return version.parts_former.new_job(
-                self._check_rows(version, per_device_args, version.parts), terms, now
+                self._check_rows(per_device_args, version.parts), terms, now
             )
 
         return list(map(Future, self._share(key, new_job).job.outcomes))

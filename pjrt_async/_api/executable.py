@@ -196,7 +196,8 @@ class Executable(Description):
         """
         now, version = monotonic(), self._live()
         terms = self._flat_terms(priority, timeout, None, key)
-        rows = functools.partial(self._check_rows, version, per_device_args)
+        self._require_assigned(version, "execute")
+        rows = functools.partial(self._check_rows, per_device_args)
         if len(self._gang) < 2:
             return [self._submit(version, lambda s: rows(s)[0], (per_device_args,), terms, now)]
         job = self._admit_parts(
@@ -328,10 +329,7 @@ class Executable(Description):
             )
         return weights
 
-    def _check_rows(
-        self, version: Version, per_device_args: Any, signature: Signature
-    ) -> dict[int, list[Any]]:
-        self._require_assigned(version, "execute")
+    def _check_rows(self, per_device_args: Any, signature: Signature) -> dict[int, list[Any]]:
         count = len(self._gang)
         if not isinstance(per_device_args, list | tuple) or len(per_device_args) != count:
             got = len(per_device_args) if isinstance(per_device_args, list | tuple) else None

@@ -104,6 +104,7 @@ def test_memory_is_freed_once_the_jobs_end(devices, gate, how, replicas):
     with pa.Runtime(devices[:replicas], max_in_flight=1) as rt:
         held = build(rt, gate.program, X)
         held.submit(-X - 1).result()
+        gc.collect()
         before = live()
         exe = build(rt, keyed, key, X, options=options)
         exe.submit(key, X).result()

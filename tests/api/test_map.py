@@ -126,3 +126,34 @@ async def test_it_waits_for_room_that_others_have_taken(one_slot, gate, source):
         gate.open()
     same(got, [np.asarray(X + 5)])
     assert exe.statistics().rejected == 0
+
+
+@pytest.mark.parametrize("program", [add_one, fails_if_negative])
+async def test_several_tasks_share_the_results(rt, source, program):
+    exe, got = await rt.compile(program, np.int32(0)), []
+    results = exe.map(source(range(100)))
+
+    async def read():
+        async for y in results:
+            got.append(int(y) - (program is add_one))
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(4):
+            tasks.start_soon(read)
+    assert sorted(got) == list(range(100))
+
+
+async def test_one_of_several_readers_gets_an_error(rt, source):
+    exe, errors = await rt.compile(fails_if_negative, np.int32(0)), []
+    results = exe.map(source([-1, 1, 2]))
+
+    async def read():
+        try:
+            await anext(results, None)
+        except pa.ExecutionError as error:
+            errors.append(error)
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(read)
+    assert len(errors) == 1

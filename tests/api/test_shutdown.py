@@ -96,6 +96,49 @@ def test_ctrl_c(backend, body):
     check(child.returncode, output, errors, -signal.SIGINT)
 
 
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("future.result()", 7),
+        ("asyncio.run(asyncio.wait_for(future, None))", 7),
+        ("with rt: time.sleep(1e4)", 7),
+        ("time.sleep(1e4)", -signal.SIGTERM),
+    ],
+)
+def test_a_sigterm_handler_that_exits(body, status):
+    start = """
+import signal
+signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+future = exe.submit(ENDLESS)
+signal.alarm(2)
+"""
+    done = script(PRELUDE + start + body)
+    check(done.returncode, done.stdout, done.stderr, status)
+
+
+def test_a_forked_child_has_no_pending_futures_and_no_new_runtime():
+    done = script(
+        PRELUDE
+        + textwrap.dedent("""
+        import os
+        future = [exe.submit(ENDLESS, device=0) for _ in range(3)][-1]
+        if os.fork() == 0:
+            print(type(future.exception()).__name__, future.cancel(), flush=True)
+            try:
+                pa.Runtime()
+            except pa.RuntimeClosed as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(future.cancel())
+        """)
+    )
+    child, refusal, parent, _ = done.stdout.splitlines()
+    assert (child, parent) == ("RuntimeClosed False", "True")
+    assert "--preload" in refusal
+
+
 def test_use_after_fork_raises_although_a_thread_held_the_lock():
     done = script(
         PRELUDE

@@ -60,7 +60,7 @@ def test_256_waiting_calls_form_one_launch(one_slot, gate):
 
 
 def test_sizes_count_rows_and_calls_that_fit_are_not_split(one_slot, gate):
-    exe = build(one_slot, with_batch, ROW, batching=pa.Batching(sizes=(10,)))
+    exe = build(one_slot, with_batch, ROW, batching=pa.Batching(sizes=(10,), filler="zeros"))
     blocked(one_slot, gate)
     futures = [exe.submit(rows(n)) for n in (7, 7, 6, 3)]
     gate.open()
@@ -157,7 +157,7 @@ async def test_each_caller_gets_its_own_rows_under_random_cancellation(devices, 
 
 
 def test_what_goes_wrong_for_one_caller_leaves_its_mates_alone(one_slot, gate):
-    exe = build(one_slot, with_batch, ROW, batching=pa.Batching(sizes=(8,)))
+    exe = build(one_slot, with_batch, ROW, batching=pa.Batching(sizes=(8,), filler="zeros"))
     blocked(one_slot, gate)
     first, cancelled = exe.submit(rows(1)), exe.submit(rows(1))
     deleted = exe.submit(array := jnp.ones((1, 4)).block_until_ready())
@@ -217,7 +217,7 @@ def test_priority_chooses_who_is_in_the_next_batch(one_slot, gate):
 
 def test_max_wait_ends_with_a_full_batch_a_deadline_or_the_runtime(devices):
     with pa.Runtime(devices) as rt:
-        exe = build(rt, with_batch, ROW, batching=pa.Batching(sizes=(4,), max_wait=3600))
+        exe = build(rt, with_batch, ROW, batching=pa.Batching((4,), 3600, filler="zeros"))
         full = [exe.submit(rows(1)) for _ in range(4)]
         assert [f.result(PATIENCE)[2][0] for f in full] == [4] * 4
         hurried = [exe.submit(rows(1)), exe.submit(rows(1), timeout=2)]
@@ -259,7 +259,7 @@ def test_padding_to_buckets(one_slot, gate):
         return ids, mask, with_batch(ids)[2] * scale
 
     ids, scale = np.ones((1, 3), np.int32), np.ones(1, np.int32)
-    batching = pa.Batching(sizes=(4,), pad_to={1: (2, 4)}, pad_value=(9, 0, 0))
+    batching = pa.Batching(sizes=(4,), pad_to={1: (2, 4)}, pad_value=(9, 0, 0), filler="zeros")
     exe = build(one_slot, program, ids, ids, scale, batching=batching)
     blocked(one_slot, gate)
     futures = [exe.submit(ids[:, :n], ids[:, :m], scale) for n, m in [(1, 1), (1, 3), (2, 2)]]
@@ -416,3 +416,40 @@ async def test_batches_launched_from_the_loop_give_each_caller_its_rows(devices,
             for index in range(callers):
                 tasks.start_soon(caller, exe, index)
     assert exe.statistics().succeeded == 30 * callers
+
+
+def until_large(x):
+    """It would never end on a row of zeros."""
+    return jax.lax.while_loop(lambda v: v.min() < 100, lambda v: 2 * v, x)
+
+
+def only_positive(x):
+    return fails_if_negative(x - 1) + 1
+
+
+@pytest.mark.parametrize("program", [until_large, only_positive])
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_filler_rows_are_valid_ones(rt, program, replicas):
+    options = pa.BuildOptions(num_replicas=replicas)
+    exe = build(rt, program, ROW, batching=pa.Batching(sizes=(6,)), options=options)
+    same(exe.submit(rows(1, 100)).result(PATIENCE), rows(1, 100))
+
+
+@pytest.mark.parametrize(("filler", "expected"), [(None, 0), ("zeros", 0), ("repeat", 7)])
+def test_a_side_effect_sees_no_row_twice_unless_asked(rt, filler, expected):
+    seen = []
+
+    def program(x):
+        jax.debug.callback(lambda batch: seen.append(np.array(batch)), x)
+        return x
+
+    exe = build(rt, program, ROW, batching=pa.Batching(sizes=(2,), filler=filler))
+    exe.submit(rows(1, 7)).result(PATIENCE)
+    assert seen[0][:, 0].tolist() == [7, expected]
+
+
+def test_the_filler_is_saved_and_checked(rt):
+    exe = build(rt, with_batch, ROW, batching=pa.Batching(sizes=(4,), filler="zeros"))
+    assert anyio.run(rt.deserialize, exe.serialize()).submit(rows(1)).result(PATIENCE)[2] == [1]
+    with pytest.raises(pa.InvalidArgument, match=r"filler: expected .*, got 'ones'"):
+        pa.Batching(filler="ones")

@@ -217,3 +217,21 @@ async def test_bad_locations(one_slot, tmp_path):
     (path := tmp_path / "add.mlir").write_text(ADD)
     with pytest.raises(pa.InvalidArgument, match="signature: expected None"):
         await one_slot.load(path, signature="serving_default")
+
+
+async def test_the_type_of_the_weights_need_not_be_one_that_can_be_saved(rt):
+    @jax.tree_util.register_pytree_node_class
+    class Frozen(dict):
+        def tree_flatten(self):
+            return list(self.values()), tuple(self)
+
+        @classmethod
+        def tree_unflatten(cls, keys, values):
+            return cls(zip(keys, values, strict=True))
+
+    weights = Frozen(scale=np.float32(2))
+    saved = (await rt.compile(lambda w, x: w["scale"] * x, X, weights=weights)).serialize()
+    exe = await rt.deserialize(saved, weights=weights)
+    same(exe.submit(X).result(), 2 * X)
+    with pytest.raises(pa.InvalidArgument, match="weights"):
+        await rt.deserialize(saved, weights=Frozen(shift=np.float32(2)))

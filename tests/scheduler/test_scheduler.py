@@ -58,6 +58,11 @@ class Machine(stateful.RuleBasedStateMachine):
         wanted = self.queued[job][1]
         return self.usable(job) >= set(wanted) if wanted else bool(self.usable(job))
 
+    def may_borrow(self, job):
+        (d,) = job.devices
+        gangs = [wanted for _, wanted in self.queued.values() if len(wanted) > 1]
+        return job.times.is_short and not self.load(d) and any(d in gang for gang in gangs)
+
     def advance(self):
         launched, expired = self.scheduler.advance(self.now)
         for job in expired:
@@ -69,8 +74,8 @@ class Machine(stateful.RuleBasedStateMachine):
             assert job.deadline > self.now
             place, wanted = self.queued[job]
             for other, (other_place, other_wanted) in self.queued.items():
-                if set(other_wanted) & set(job.devices):
-                    assert other.priority <= job.priority
+                if set(other_wanted) & set(job.devices) and other.priority > job.priority:
+                    assert self.may_borrow(job)
                 if other.flow is job.flow and other_wanted in (wanted, job.devices):
                     assert place <= other_place
             if wanted:
@@ -147,6 +152,15 @@ class Machine(stateful.RuleBasedStateMachine):
         if was_waiting:
             self.forget(job)
             self.endings[job].append("cancelled")
+        self.advance()
+
+    @stateful.precondition(lambda self: self.queued)
+    @stateful.rule(data=st.data())
+    def promote(self, data):
+        job = data.draw(st.sampled_from(list(self.queued)))
+        (_, arrival), wanted = self.queued[job]
+        self.scheduler.promote(job, job.priority + 1, self.now)
+        self.queued[job] = ((-job.priority, arrival), wanted)
         self.advance()
 
     @stateful.rule()
@@ -242,7 +256,7 @@ def test_a_gang_launches_although_small_jobs_never_stop_coming(slots, random):
     queue(scheduler, gang)
     for _ in range(DEVICES * slots):
         queue(scheduler, Job(flow, random.choice([(), (random.randrange(DEVICES),)])))
-        scheduler.finish(running.pop(random.randrange(len(running))), True, 0)
+        scheduler.finish(running.pop(random.randrange(len(running))), True, 1)
         running += scheduler.advance(0)[0]
         if gang in running:
             break

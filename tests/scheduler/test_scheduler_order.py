@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pjrt_async._scheduler import UNKNOWN_WORK, Flow, Job, Scheduler
+from pjrt_async._scheduler import UNKNOWN_WORK, Flow, Job, RunTimes, Scheduler
 
 
 class World:
@@ -147,3 +147,40 @@ def test_short_launches_do_not_keep_a_long_one_from_its_slot(devices, flood_on):
         scheduler.finish(job, True, 0)
         launched += scheduler.advance(0)[0]
     assert [job.flow for job in launched] == [long]
+
+
+def measured(seconds, ceiling=1.0):
+    flow = Flow(99)
+    flow.times = RunTimes(ceiling)
+    for _ in range(3):
+        flow.times.add(seconds, 0)
+    return flow
+
+
+@pytest.mark.parametrize("place", [(), (1,)])
+def test_short_jobs_borrow_a_gangs_idle_device_one_at_a_time(place):
+    world = World(devices=2, slots=2)
+    world.queue(Flow(9), (0,), count=2)
+    gang = world.queue(Flow(9), (0, 1))
+    world.queue(measured(1e-4), place, count=3)
+    assert [job.devices for job in world.running] == [(0,), (0,), (1,)]
+    world.finish(seconds=1e-4)
+    assert world.launched[-1] is gang
+
+
+@pytest.mark.parametrize("flow", [measured(2e-3), measured(1e-4, ceiling=0), Flow(9)])
+def test_no_other_job_borrows(flow):
+    world = World(devices=2)
+    world.queue(Flow(9), (0,))
+    world.queue(Flow(9), (0, 1))
+    assert world.queue(flow, (1,)) not in world.launched
+
+
+def test_borrowers_cannot_take_turns_to_keep_a_gang_waiting():
+    world, short = World(devices=3), measured(1e-4)
+    world.queue(Flow(9), (0,))
+    gang = world.queue(Flow(9), (0, 1, 2))
+    for device in (1, 2):
+        world.queue(short, (device,), count=9)
+    world.finish(3, seconds=1e-4)
+    assert world.running == [gang]
