@@ -159,6 +159,7 @@ def compile_module(
     build = given.executable_build_options
     build.allow_spmd_sharding_propagation_to_parameters = open_shardings[0]
     build.allow_spmd_sharding_propagation_to_output = open_shardings[1]
+    _relax_aliases(module)
     client: Any = Compiler(devices[0].client, options, module, num_tokens)
     with module.context:
         if min(table.shape) > 1:
@@ -203,6 +204,19 @@ def target_of(device: Device) -> dict[str, str]:
 def _host_client() -> Any:
     """Apart from JAX's own, so that nothing on it waits behind a launch."""
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def _relax_aliases(module: modules.Module) -> None:
+    """Make each must-alias a may-alias, which computes the same and in the same buffer.
+
+    They differ only for a buffer that XLA cannot take over, such as numpy's or one that numpy
+    views: the first then fails, and the second copies.
+    """
+    attributes, key = module.operation.attributes, "mhlo.input_output_alias"
+    if key in attributes:
+        with module.context:
+            relaxed = str(attributes[key]).replace('"must_alias"', '"may_alias"')
+            attributes[key] = ir.Attribute.parse(relaxed)
 
 
 def _set_result_layouts(module: modules.Module, options: BuildOptions, num_tokens: int) -> None:
