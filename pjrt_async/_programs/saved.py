@@ -140,7 +140,9 @@ def _restore(reader: Reader, saved: dict[str, Any], options: BuildOptions, fleet
     recipe = compiler.Recipe(stablehlo, saved["digest"], options, open_shardings)
     made_for, here = reader.manifest["target"], compiler.target_of(devices[0])
     module = None
-    if made_for == here and compiler.xla_settings(options) == compiler.xla_settings(before):
+    # Earlier releases left must-alias in the code, which then refuses some buffers.
+    is_usable = made_for == here and b"must_alias" not in (stablehlo or b"")
+    if is_usable and compiler.xla_settings(options) == compiler.xla_settings(before):
         code = reader.blob(saved["code"])
         loaded = Loaded.from_bytes(code, devices, saved["xla_replicas"], stated["debug_options"])
     elif stablehlo is None:
