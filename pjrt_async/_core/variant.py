@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._assignment import Fleet
 from .._devices.launchers import GangLauncher, Launcher
 from .._devices.weights import WeightStore
 from .._futures import ResultType
-from .._pjrt import arrays
 from .._pjrt.arrays import Array, Shape
 from .._programs import Program, Tensor
 from .._scheduler import Flow, RunTimes
@@ -73,19 +71,10 @@ def _load(program: Program, fleet: Fleet) -> dict[tuple[int, ...], Launcher]:
 
 def result_type(tree: Any, results: Sequence[Tensor], shapes: Sequence[Shape]) -> ResultType:
     """Of `results` with the given stored `shapes`, as `tree` or, without one, as a list."""
-    dtypes = [tensor.jax_dtype for tensor in results]
     leaves = [tensor.seen_with(shape) for tensor, shape in zip(results, shapes, strict=True)]
     build: Any = list if tree is None else tree.unflatten
     tree = jax.tree.structure([0] * len(results)) if tree is None else tree
-    if all(dtype is None for dtype in dtypes):
+    if all(tensor.is_as_stored for tensor in results):
         is_bare = tree == jax.tree.structure(0)
         return ResultType(tree, leaves, operator.itemgetter(0) if is_bare else build)
-    return ResultType(tree, leaves, lambda outputs: build(map(_as_jax_dtype, dtypes, outputs)))
-
-
-def _as_jax_dtype(dtype: Any, output: Array) -> Any:
-    if dtype is None:
-        return output
-    if dtype == jax.dtypes.float0:
-        return np.zeros(output.shape, dtype)
-    return arrays.keys_from_words(dtype, output)
+    return ResultType(tree, leaves, lambda outputs: build(map(Tensor.presented, results, outputs)))

@@ -16,8 +16,8 @@ from numpy import ndarray
 
 from .._assignment import addressable
 from .._errors import InvalidArgument
-from .._pjrt import arrays
-from .._pjrt.arrays import Array, Shape, layout_of, upload
+from .._pjrt import arrays, unreduced
+from .._pjrt.arrays import Array, DeviceArray, Shape, layout_of, upload
 from .._pjrt.dispatch import Inputs, accelerated
 from .._pjrt.executables import Loaded
 from .._programs import Parameter, Program, Tensor, helpers
@@ -55,7 +55,7 @@ class _Inlet:
         self._devices = addressable(every)
         self._is_global = len(self._devices) < len(every)
         self._slices: list[Any] | None = None
-        if len(every) > 1:
+        if len(every) > 1 and not unreduced.axes_of(sharding):
             indices = sharding.devices_indices_map(shape)
             self._slices = [(*indices[device], ...) for device in self._devices]
         self._relays = parameter.layout is not None
@@ -76,12 +76,13 @@ class _Inlet:
             return not self._relays and (self._slices is None or value.nbytes <= _QUICK_COPY_BYTES)
         if value.is_deleted() or value.ndim < self._aval.ndim:
             return False
-        if self._layout is not None and layout_of(value) != self._layout:
+        if not (self._lies_right(value) or self._is_a_plain_copy(value)):
             return False
+        return self._layout is None or layout_of(value) == self._layout
+
+    def _is_a_plain_copy(self, value: Array) -> bool:
+        """From one device to another, which jaxlib's dispatcher can make by itself."""
         own, theirs = self.sharding, value.sharding
-        if self._lies_right(value):
-            return True
-        # A plain copy from one device to another, which jaxlib's dispatcher can make by itself.
         return bool(
             own.num_devices == theirs.num_devices == 1
             and not self._relays
@@ -104,10 +105,19 @@ class _Inlet:
         elif value.ndim < self._aval.ndim:
             return self._for_every_replica(value)
         elif not self._lies_right(value):
+            if unreduced.axes_of(value.sharding):
+                raise InvalidArgument(
+                    f"{self._name}: expected an array that is not unreduced, got one with "
+                    f"{value.sharding.spec}; reduce it with jax.reshard"
+                )
             value = arrays.move(value, self.sharding)
         if self._layout is not None and layout_of(value) != self._layout:
             value = arrays.with_layout(value, self._layout)
         return value
+
+    def laid_out(self, array: Array) -> Array:
+        """For a copy of what `take` gave, which has the usual layout."""
+        return _Inlet.take(self, array)
 
     def _for_every_replica(self, value: Array) -> Array:
         whole: Any = self.sharding
@@ -128,6 +138,35 @@ class _Inlet:
                 return False
             self._alike = theirs
         return True
+
+
+class _UnreducedInlet(_Inlet):
+    """Takes only what is unreduced in the same way, as `jax.jit` does."""
+
+    __slots__ = ("_seen",)
+
+    def __init__(self, parameter: Parameter, shape: Shape, sharding: Sharding) -> None:
+        super().__init__(parameter, *unreduced.stored_as(shape, sharding))
+        self._seen: Any = sharding
+
+    def is_at_hand(self, value: Any) -> bool:
+        return self._fits(value) and super().is_at_hand(unreduced.unwrapped(value))
+
+    def take(self, value: Any) -> Array:
+        if not self._fits(value):
+            got = "a numpy array" if type(value) is ndarray else f"one with {value.sharding}"
+            raise InvalidArgument(
+                f"{self._name}: expected an unreduced array with {self._seen}, got {got}"
+            )
+        terms = unreduced.unwrapped(value)
+        if not (terms.is_deleted() or self._lies_right(terms)):
+            terms = arrays.move_shards(terms, self.sharding)
+        return super().take(terms)
+
+    def _fits(self, value: Any) -> bool:
+        return type(value) is not ndarray and unreduced.are_alike(
+            value.sharding, self._seen, value.ndim
+        )
 
 
 class Launcher:
@@ -174,6 +213,7 @@ class Launcher:
             or self._consumed
             or program.num_tokens
             or not program.results
+            or any(type(inlet) is _UnreducedInlet for _, inlet in self._inlets)
             or any(p.layout is not None or p.tensor.dtype.name in arrays.WIDE_DTYPES for p in every)
         ):
             return launch
@@ -218,7 +258,7 @@ class Launcher:
         resident = self._constants + weights
         for n in self._consumed:
             copy = arrays.move(weights[n], weights[n].sharding, copy=True)
-            resident[len(self._constants) + n] = self._weight_inlets[n][1].take(copy)
+            resident[len(self._constants) + n] = self._weight_inlets[n][1].laid_out(copy)
         return resident
 
     def launch(self, arguments: list[Array], committed: bool) -> list[Array]:
@@ -229,13 +269,20 @@ class Launcher:
         return self._loaded.execute(arguments, self._handlers[committed])[self.program.num_tokens :]
 
     def _inlet(self, parameter: Parameter) -> _Inlet:
-        return _Inlet(parameter, parameter.tensor.shape, self._type_here(parameter.tensor)[1])
+        sharding = self._sharding_here(parameter.tensor)
+        kind = _UnreducedInlet if unreduced.axes_of(sharding) else _Inlet
+        return kind(parameter, parameter.tensor.shape, sharding)
+
+    def _sharding_here(self, tensor: Tensor) -> Sharding:
+        devices = self._loaded.devices
+        if len(devices) > 1:
+            return tensor.sharding
+        return transplanted(tensor.sharding, len(tensor.shape), devices)
 
     def _type_here(self, tensor: Tensor) -> tuple[arrays.Aval, Sharding]:
-        sharding, devices = tensor.sharding, self._loaded.devices
-        if len(devices) == 1:
-            sharding = transplanted(sharding, len(tensor.shape), devices)
-        return arrays.make_aval(tensor.shape, tensor.dtype, sharding, tensor.weak_type), sharding
+        shape, sharding = unreduced.stored_as(tensor.shape, self._sharding_here(tensor))
+        aval = arrays.make_aval(shape, tensor.dtype, sharding, tensor.weak_type, tensor.on_host)
+        return aval, sharding
 
 
 class GangLauncher(Launcher):
@@ -270,7 +317,10 @@ class GangLauncher(Launcher):
     ) -> list[Array] | None:
         if self.communicates:  # `place` would wait for the values.
             for value in values:
-                if type(value) is not ndarray and (value.is_deleted() or not value.is_ready()):
+                if type(value) is ndarray:
+                    continue
+                array = value if type(value) is DeviceArray else unreduced.unwrapped(value)
+                if array.is_deleted() or not array.is_ready():
                     return None
         return super().launch_if_at_hand(weights, values, committed)
 
@@ -331,7 +381,14 @@ class GangLauncher(Launcher):
         program = self.program
         return [
             [
-                (index, _Inlet(p, program.part_shape(p.tensor), arrays.on_one_device(device)))
+                (
+                    index,
+                    _Inlet(
+                        p,
+                        program.part_shape(p.tensor),
+                        arrays.on_one_device(device, p.tensor.sharding.memory_kind),
+                    ),
+                )
                 for index, p in enumerate(program.call_parameters)
                 if p.used
             ]
@@ -371,7 +428,7 @@ class GangLauncher(Launcher):
         return arrays.assemble(self._bundle_avals[i], self._bundle_sharding, buffers)
 
     def _as_buffer(self, i: int, shard: Array) -> Array:
-        # The shapes differ at most by a leading axis of 1, which XLA:CPU does not look at.
+        # The shapes differ at most by leading axes of 1, which XLA:CPU does not look at.
         shape = self._bundle_avals[i].shape
         if self._devices[0].platform == "cpu" or shard.shape == shape:
             return shard

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from numpy import ndarray
-
 from .._assignment import Fleet
 from .._core import Job, Launch, Terms, Variant
 from .._core.launch import Endings
 from .._core.variant import result_type
 from .._loops import Loop
 from .._pjrt import arrays
-from .._pjrt.arrays import Array, sharding_of
+from .._pjrt.arrays import Array, DeviceArray, sharding_of
 from .._pjrt.debugging import refuse_forbidden
 from .._scheduler import RUNNING, UNKNOWN_WORK, Scheduler
 
@@ -50,7 +48,7 @@ class WholeJobs:
     def home(self, values: list[Any]) -> tuple[int | None, int]:
         """The device that a portable job prefers, and the index of the value that lies there."""
         for index in self._order:
-            if type(value := values[index]) is not ndarray:
+            if type(value := values[index]) is DeviceArray:
                 position = self._position_of(sharding_of(value))
                 if position is not None:
                     return position, index

@@ -17,7 +17,7 @@ from jax._src.random import prng
 from jax.sharding import Sharding
 from jaxlib import _jax
 
-from .._assignment import Device, nearest
+from .._assignment import Device, addressable, nearest
 
 Array: TypeAlias = Any
 Aval: TypeAlias = Any
@@ -66,8 +66,12 @@ def lie_alike(one: Sharding, other: Sharding, rank: int) -> bool:
     return devices_in_order(one) == devices_in_order(other) and one.is_equivalent_to(other, rank)
 
 
-def make_aval(shape: Shape, dtype: Any, sharding: Sharding, weak_type: bool = False) -> Aval:
-    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
+def make_aval(
+    shape: Shape, dtype: Any, sharding: Sharding, weak_type: bool = False, on_host: bool = False
+) -> Aval:
+    space = jax.memory.Space.Host if on_host else jax.memory.Space.Device
+    aval = core.ShapedArray(shape, dtype, weak_type, memory_space=space)
+    return core.update_aval_with_sharding(aval, sharding)
 
 
 def usual_aval(shape: Shape, dtype: Any) -> Aval:
@@ -89,6 +93,10 @@ def upload(
 
 
 def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
+    """An unreduced array can only be copied, to its own sharding."""
+    if type(array) is not DeviceArray:  # It wraps the terms of an unreduced array.
+        terms = array._lo_val
+        return type(array)(array.aval, move(terms, terms.sharding, copy=copy))
     # jaxlib 0.10 copies the bytes of a transposed array and forgets that they are.
     shard_shape = array.sharding.shard_shape(array.shape)
     usual = default_layout(shard_shape, array.dtype, devices_in_order(array.sharding))
@@ -96,6 +104,14 @@ def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
         array = with_layout(array, usual)
     with jax.enable_x64(True):  # Otherwise 64-bit values are narrowed on the way.
         return jax.device_put(array, sharding, may_alias=False if copy else None)
+
+
+def move_shards(array: Array, sharding: Sharding) -> Array:
+    """Shard by shard, to a sharding that splits the array alike. JAX cannot for unreduced ones."""
+    places = (
+        on_one_device(d, sharding.memory_kind) for d in addressable(devices_in_order(sharding))
+    )
+    return assemble(array.aval, sharding, list(map(move, shards_of(array), places)))
 
 
 def small_ones_on_host(values: Sequence[Any]) -> list[Any]:

@@ -24,7 +24,10 @@ from . import modules
 from .compiler import Compiler, Recipe
 from .executables import HloSharding, Loaded
 
-_NO_REFS = "a function that takes or closes over a jax.Ref is not supported"
+NO_REFS = (
+    "a function that takes or closes over a jax.Ref is not supported, because a compiled program "
+    "cannot update it; take its value, ref[...], as an argument, donate it and return the new one"
+)
 
 # What jax.export.register_pytree_node_serialization has been told, by type and by name.
 node_writers: dict[type, Any] = _export.serialization_registry
@@ -66,6 +69,22 @@ class JitArguments:
 def is_jitted(function: object) -> bool:
     # Not by attribute: functools.wraps copies a jitted function's attributes onto its wrapper.
     return type(function) is type(jax.jit(len))
+
+
+def wrapper_arguments(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The static and the donated positions of a `pmap` or `nnx.jit`, which an outer jit hides."""
+    if getattr(function, "__code__", None) is getattr(jax.pmap(len), "__code__"):  # noqa: B009
+        infer = inspect.getclosurevars(function).nonlocals["infer_params"]
+        given = inspect.getclosurevars(infer).nonlocals
+        static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
+        # Its donated positions count only the arguments that are not static.
+        dynamic = [i for i in range(len(static) + max(donated, default=0) + 1) if i not in static]
+        return static, tuple(dynamic[i] for i in donated)
+    inner = getattr(function, "jitted_fn", None)
+    if is_jitted(inner) and not getattr(function, "partial_args", None):
+        # No donation: NNX would then put new arrays into the caller's objects, and we cannot.
+        return jit_arguments(inner).static_argnums, ()
+    return (), ()
 
 
 def jit_arguments(jitted: Any) -> JitArguments:
@@ -111,13 +130,48 @@ def module_of(lowered: Any) -> tuple[modules.Module, int, list[Any]]:
     lowering = lowered._lowering
     facts = lowering.compile_args
     if facts["mut"] is not None:
-        raise CompileError(_NO_REFS)
+        raise CompileError(NO_REFS)
     # JAX shares its module between threads, and an MLIR context is not thread-safe.
     module = modules.parse(modules.to_bytecode(lowering.stablehlo()))
     if facts["shape_poly_state"] is not None and facts["shape_poly_state"].uses_dim_vars:
         module = modules.refined(module)
     constants = [c for i, c in enumerate(lowering.const_args) if i in facts["kept_var_idx"]]
     return module, len(facts["ordered_effects"]), constants
+
+
+class Side(NamedTuple):
+    tree: Any
+    types: list[Any]  # Of its leaves.
+
+
+def sides_of(stage: Any, results: list[Any]) -> tuple[Side, Side]:
+    """The arguments and results as callers see them, given the types of XLA's `results`.
+
+    A stage itself shows a type that XLA lacks, such as an unreduced array's, as a list of others.
+    """
+    if isinstance(stage, jax.stages.Compiled):
+        own_in, own_out = stage._params.in_types, stage._params.out_types
+    else:
+        own_in, own_out = stage._in_types, stage._out_types
+    infos, in_tree = jax.tree.flatten(stage.args_info[0])
+    inputs, outputs = Side(in_tree, [info._aval for info in infos]), Side(stage.out_tree, results)
+    if own_in and any(aval.is_high for aval in own_in[1]):
+        inputs = _side(own_in[0].children()[0], own_in[1])
+    if own_out and any(aval.is_high for aval in own_out[1]):
+        outputs = _side(*own_out)
+    for aval in (*inputs.types, *outputs.types):
+        if not isinstance(aval, jax.core.ShapedArray):
+            raise CompileError(
+                f"expected arguments and results that are arrays, got one of type {aval}; "
+                "pass the arrays that it is made of"
+            )
+    return inputs, outputs
+
+
+def _side(tree: Any, types: Any) -> Side:
+    # Closed-over values come first, and the tree belongs to another registry than the usual one.
+    leaves = list(types)[-tree.num_leaves :]
+    return Side(jax.tree.structure(tree.unflatten(leaves)), leaves)
 
 
 def used_arguments(lowered: Any) -> list[int]:
@@ -159,7 +213,7 @@ def compile_lowered(
 def parts_of_compiled(compiled: Any, options: BuildOptions) -> CompiledParts:
     unloaded = compiled._executable._unloaded_executable
     if unloaded.mut is not None:
-        raise CompileError(_NO_REFS)
+        raise CompileError(NO_REFS)
     loaded = Loaded(unloaded.xla_executable, tuple(unloaded.device_list), 1)
     recipe = Recipe.of_compiled(loaded, options)
     return _parts(unloaded, loaded, recipe, compiled._params.const_args, compiled.args_info)

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from .._errors import InvalidArgument, unexpected
-from .._pjrt import arrays
+from .._errors import CompileError, InvalidArgument, unexpected
+from .._pjrt import arrays, tracing
+from .placement import typed_on
 from .program import Program, describe
 from .trees import check_limits
 
@@ -20,12 +21,15 @@ def abstract(name: str, example: Any) -> Any:
         try:
             aval = jax.typeof(value)
         except (TypeError, ValueError, OverflowError):
+            aval = None
+        if not isinstance(aval, jax.core.ShapedArray):
             where = f"the example for {name}{jax.tree_util.keystr(path)}"
-            raise unexpected(where, "an array, a scalar or a ShapeDtypeStruct", value) from None
+            if isinstance(aval, jax.ref.AbstractRef):
+                raise CompileError(f"{where}: {tracing.NO_REFS}")
+            raise unexpected(where, "an array, a scalar or a ShapeDtypeStruct", value)
         sharding = getattr(value, "sharding", None)
-        # That an example lies on some one device does not tie the program to that device.
         if sharding is not None and sharding.num_devices == 1:
-            sharding = None
+            sharding = typed_on(jax.local_devices()[0], aval, sharding)  # Compiling moves it.
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )

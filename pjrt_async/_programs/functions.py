@@ -13,11 +13,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from .._assignment import REPLICA_AXIS, Fleet, nearest
+from .._assignment import REPLICA_AXIS, Device, Fleet, nearest
 from .._errors import unexpected
 from .._options import BuildOptions
-from .._pjrt import tracing
-from . import placement
+from .._pjrt import arrays, tracing
+from . import placement, state
 from .examples import abstract
 from .program import Program
 from .replicas import lower_for_one_replica, lower_for_replicas
@@ -28,12 +28,14 @@ def prepare(
     function: Callable[..., Any], examples: Sequence[Any]
 ) -> tuple[Any, list[Any], dict[int, str]]:
     """The function under `jit`, its abstract examples, and the names of those not static."""
-    jitted = function if tracing.is_jitted(function) else jax.jit(function)
-    jit = tracing.jit_arguments(jitted)
-    # Those past the examples keep their defaults.
-    static = {index + len(examples) if index < 0 else index for index in jit.static_argnums}
-    every = enumerate(_argument_names(jit.function, len(examples)))
-    names = {i: name for i, name in every if i not in static}
+    if tracing.is_jitted(function):
+        jitted, jit = function, tracing.jit_arguments(function)
+        names = _dynamic_names(jit.function, jit.static_argnums, len(examples))
+    else:
+        static, donated = tracing.wrapper_arguments(function)
+        names = _dynamic_names(function, static, len(examples))
+        watched = state.watched(function, names)
+        jitted = jax.jit(watched, static_argnums=static, donate_argnums=donated)
     return (
         jitted,
         [abstract(names[i], x) if i in names else x for i, x in enumerate(examples)],
@@ -46,13 +48,9 @@ def compile_function(
 ) -> Program:
     jitted, types, names = prepare(function, examples)
     jit, dynamic = tracing.jit_arguments(jitted), list(names)
-    own_shardings = [
-        sharding
-        for leaf in jax.tree.leaves(
-            (jit.in_shardings, jit.out_shardings, [types[i] for i in dynamic])
-        )
-        if isinstance(sharding := getattr(leaf, "sharding", leaf), Sharding)
-    ]
+    own_shardings = _shardings_in((jit.in_shardings, jit.out_shardings))
+    # That an example lies on some one device does not tie the program to that device.
+    own_shardings += [s for s in _shardings_in([types[i] for i in dynamic]) if s.num_devices > 1]
 
     requested = placement.requested_devices(options, fleet)
     default = requested or fleet.first(options.num_replicas, options.num_partitions)
@@ -60,6 +58,8 @@ def compile_function(
     mesh = placement.standard_mesh(default, options.num_replicas)
     if isinstance(own_mesh, Mesh) and (options.num_replicas == 1 or own_mesh.shape == mesh.shape):
         mesh = own_mesh
+    devices_now = _traced_on(own_shardings, default)
+    types = [_moved(x, devices_now) if i in names else x for i, x in enumerate(types)]
     with jax.default_device(default[0] if len(default) == 1 else nearest(default)):
         lowered = _lower(jitted, types, dynamic, mesh, options.num_replicas)
         parts = tracing.compile_lowered(lowered, options)
@@ -71,7 +71,36 @@ def compile_function(
     portable = requested is None and len(compiled_for) == 1 and not own_shardings
     devices = default if requested is not None or portable else None
     program = from_parts(parts, lowered, list(names.values()), devices, portable, fleet)
-    return dataclasses.replace(program, name=_name_of(jit.function))
+    return dataclasses.replace(program, name=_name_of(function))
+
+
+def _shardings_in(tree: Any) -> list[Sharding]:
+    found = (getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(tree))
+    return [sharding for sharding in found if isinstance(sharding, Sharding)]
+
+
+def _traced_on(own: list[Sharding], default: tuple[Device, ...]) -> tuple[Device, ...]:
+    """The devices that JAX will lower for, as far as that is known before tracing."""
+    if len(default) > 1:
+        return default
+    if not (context := jax.sharding.get_mesh()).empty:
+        return tuple(context.devices.flat)
+    for sharding in own:
+        if isinstance(getattr(sharding, "mesh", None), Mesh | None):  # Not an abstract one.
+            return arrays.devices_in_order(sharding)
+    return default
+
+
+def _moved(example: Any, devices: tuple[Device, ...]) -> Any:
+    """With the leaves that lie on one device put on the program's, or left open if it has more."""
+
+    def leaf(type_: jax.ShapeDtypeStruct) -> Any:
+        if (sharding := type_.sharding) is None or sharding.num_devices > 1:
+            return type_
+        moved = placement.typed_on(devices[0], jax.typeof(type_), sharding)
+        return type_.update(sharding=None if devices[1:] else moved)
+
+    return jax.tree.map(leaf, example)
 
 
 def _lower(jitted: Any, examples: list[Any], dynamic: list[int], mesh: Mesh, replicas: int) -> Any:
@@ -90,15 +119,20 @@ def _lower(jitted: Any, examples: list[Any], dynamic: list[int], mesh: Mesh, rep
     return lower_for_one_replica(jit, examples, mesh)
 
 
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+def _dynamic_names(
+    function: Callable[..., Any], static: Sequence[int], count: int
+) -> dict[int, str]:
+    """Of the first `count` arguments. Those past them keep their defaults."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # Some built-in callables have no signature.
         parameters = []
     named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return [
-        f"argument {i} ({named[i]})" if i < len(named) else f"argument {i}" for i in range(count)
-    ]
+    return {
+        i: f"argument {i} ({named[i]})" if i < len(named) else f"argument {i}"
+        for i in range(count)
+        if i not in static and i - count not in static
+    }
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -46,13 +48,37 @@ def replicated(devices: tuple[Device, ...]) -> Sharding:
 
 def transplanted(sharding: Sharding, rank: int, devices: tuple[Device, ...]) -> Sharding:
     """The same split of an array, over other devices."""
-    if len(devices) == 1:
+    if len(devices) == 1 and not has_own_mesh(sharding):
         return arrays.on_one_device(devices[0], sharding.memory_kind)
     if isinstance(sharding, NamedSharding):
         old = sharding.mesh
         mesh = Mesh(np.array(devices).reshape(old.axis_sizes), old.axis_names, old.axis_types)
         return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
-    return from_hlo(tracing.hlo_sharding(sharding, rank), rank, devices, 1)
+    named = from_hlo(tracing.hlo_sharding(sharding, rank), rank, devices, 1)
+    return in_memory_of(sharding, named)
+
+
+def has_own_mesh(sharding: Sharding) -> bool:
+    """Whether its mesh is the user's. That is part of an array's type, even on one device."""
+    if not isinstance(sharding, NamedSharding):
+        return False
+    mesh = sharding.mesh
+    return bool(mesh.explicit_axes) or mesh.axis_names not in ((), (REPLICA_AXIS, PARTITION_AXIS))
+
+
+def typed_on(device: Device, aval: Any, sharding: Sharding) -> Sharding | None:
+    """Of a `sharding` over one device, what belongs to the array's type, moved to `device`."""
+    if aval.sharding.mesh.explicit_axes:
+        return transplanted(sharding, aval.ndim, (device,))
+    if aval.memory_space == jax.memory.Space.Host:  # Only a named sharding puts that in the type.
+        mesh = standard_mesh((device,), 1)
+        return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
+    return None
+
+
+def in_memory_of(model: Sharding, sharding: Sharding) -> Sharding:
+    kind = model.memory_kind
+    return sharding if kind is None else sharding.with_memory_kind(kind)
 
 
 def from_hlo(

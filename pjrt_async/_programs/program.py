@@ -12,7 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from .._pjrt.arrays import DeviceLayout, Shape, stored_as
+from .._errors import CompileError
+from .._pjrt import unreduced
+from .._pjrt.arrays import Array, DeviceLayout, Shape, keys_from_words, stored_as
 from .._pjrt.compiler import Recipe
 from .._pjrt.executables import Loaded
 
@@ -38,6 +40,22 @@ class Tensor:
     weak_type: bool = False
     # What users see where that is not `dtype`: a type of PRNG key, or float0.
     jax_dtype: Any = None
+    on_host: bool = False  # In its type. On one device, JAX does not infer that from the sharding.
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether users get XLA's output itself."""
+        return self.jax_dtype is None and not unreduced.is_wrapped(self.sharding)
+
+    def presented(self, output: Array) -> Any:
+        """What users get for XLA's output."""
+        if unreduced.is_wrapped(self.sharding):
+            return unreduced.wrapped(output, self.sharding, self.weak_type)
+        if self.jax_dtype is None:
+            return output
+        if self.jax_dtype == jax.dtypes.float0:
+            return np.zeros(output.shape, self.jax_dtype)
+        return keys_from_words(self.jax_dtype, output)
 
     def as_users_see_it(self) -> jax.ShapeDtypeStruct:
         with jax.enable_x64(True):
@@ -96,6 +114,15 @@ class Program:
             lambda i, old: dataclasses.replace(old, donated=True) if i in positions else old
         )
 
+    def require_reduced(self) -> None:
+        """For batching, whose rows pass through the host."""
+        tensors = (*(parameter.tensor for parameter in self.call_parameters), *self.results)
+        if any(unreduced.axes_of(tensor.sharding) for tensor in tensors):
+            raise CompileError(
+                "with batching, no argument or result may be unreduced, because its rows have no "
+                "value yet; reduce it in the function with jax.reshard"
+            )
+
     @property
     def num_weights(self) -> int:
         """How many of the first parameters are resident."""
@@ -131,7 +158,8 @@ class Program:
         """The shape that XLA has on one device: for a function, with a replica axis of 1."""
         if self.loaded.xla_replicas > 1 and not any(p.tensor is tensor for p, _ in self.constants):
             return self.part_shape(tensor)
-        return tensor.sharding.shard_shape(tensor.shape)
+        shape, sharding = unreduced.stored_as(tensor.shape, tensor.sharding)
+        return sharding.shard_shape(shape)
 
 
 def describe(shape: Shape, dtype: Any) -> str:

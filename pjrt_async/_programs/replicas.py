@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,32 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._assignment import PARTITION_AXIS, REPLICA_AXIS
 from .._errors import CompileError
-from .._pjrt.tracing import JitArguments
+from .._pjrt.tracing import NO_REFS, JitArguments
+
+_OWN_MESH = (
+    "replicas cannot be combined with a mesh of the function's own: one replica's shardings may "
+    f"only split arrays over the axis {PARTITION_AXIS!r}. Use that axis, or leave "
+    "num_replicas at 1 and give your mesh an axis for the copies"
+)
 
 
 def lower_for_replicas(
     jit: JitArguments, examples: list[Any], dynamic: list[int], mesh: Mesh
 ) -> Any:
     """Lower with the axis `"replica"` bound. `dynamic` lists the arguments that are not static."""
+    try:
+        return _lower_for_mesh(jit, examples, dynamic, mesh)
+    except Exception as error:
+        if "'AbstractRef' object" in str(error):
+            raise CompileError(NO_REFS) from error
+        if re.search(
+            "not found in mesh|context mesh|in_specs passed|duplicate entries", str(error)
+        ):
+            raise CompileError(f"{_OWN_MESH}. JAX says: {error}") from error
+        raise
+
+
+def _lower_for_mesh(jit: JitArguments, examples: list[Any], dynamic: list[int], mesh: Mesh) -> Any:
     if mesh.size == mesh.shape[REPLICA_AXIS]:
         # JAX refuses callbacks while an axis is left to XLA, even one of size 1, and refuses
         # sharding constraints unless it is. The second attempt reports any other fault.
@@ -62,7 +82,10 @@ def _lower(
         spec = getattr(sharding, "spec", sharding)
         if not isinstance(spec, PartitionSpec):
             return None  # XLA chooses, from the constraints inside the function.
-        return NamedSharding(mesh, PartitionSpec(*by_replica, *spec))
+        if spec.unreduced or spec.reduced:
+            raise CompileError(f"{_OWN_MESH}; got {spec}")
+        kind = getattr(sharding, "memory_kind", None)
+        return NamedSharding(mesh, PartitionSpec(*by_replica, *spec), memory_kind=kind)
 
     def stack_example(example: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(

@@ -17,7 +17,7 @@ from .._assignment import Device, Fleet, nearest
 from .._batching import Batching
 from .._errors import CompileError, InvalidArgument
 from .._options import BuildOptions, settings_of
-from .._pjrt import arrays, compiler, modules
+from .._pjrt import arrays, compiler, modules, unreduced
 from .._pjrt.executables import Loaded
 from . import formats, helpers, placement, trees
 from .container import Reader, Writer
@@ -242,6 +242,7 @@ def _tensor_to_json(tensor: Tensor, devices: tuple[Device, ...]) -> dict[str, An
         "dtype": tensor.dtype.name,
         "weak_type": tensor.weak_type,
         "seen_as": seen_as,
+        "on_host": tensor.on_host,
         "sharding": _sharding_to_json(tensor.sharding, devices),
     }
 
@@ -255,6 +256,7 @@ def _tensor_from_json(saved: dict[str, Any], devices: tuple[Device, ...]) -> Ten
         dtype=jnp.dtype(saved["dtype"]),
         weak_type=saved["weak_type"],
         jax_dtype=seen_as,
+        on_host=saved.get("on_host", False),
         sharding=_sharding_from_json(saved["sharding"], devices),
     )
 
@@ -270,9 +272,10 @@ def _sharding_to_json(sharding: Sharding, devices: tuple[Device, ...]) -> dict[s
         saved |= {
             "axes": [[name, size, kind.name] for name, size, kind in axes],
             "devices": [positions[device] for device in arrays.devices_in_order(sharding)],
-            "spec": list(spec.update(reduced=frozenset(), unreduced=frozenset())),
+            "spec": list(spec.partitions),
             "reduced": sorted(spec.reduced),
             "unreduced": sorted(spec.unreduced),
+            "unreduced_kind": unreduced.kind_name(spec),
         }
     return saved
 
@@ -287,5 +290,6 @@ def _sharding_from_json(saved: dict[str, Any], devices: tuple[Device, ...]) -> S
         reduced=frozenset(saved["reduced"]),
         unreduced=frozenset(saved["unreduced"]),
     )
+    spec = unreduced.with_kind(spec, saved.get("unreduced_kind"))
     mesh = Mesh(table, names, tuple(AxisType[kind] for kind in kinds))
     return NamedSharding(mesh, spec, memory_kind=saved["memory_kind"])

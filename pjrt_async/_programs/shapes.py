@@ -150,6 +150,7 @@ def _with_weights(program: Program, weights: Sequence[Any], is_traced: bool) -> 
 
 
 def _by_key(made: list[Program], batching: Batching) -> dict[Key, Program]:
+    made[0].require_reduced()
     replicas = made[0].num_replicas
     found = {_shape_of(program, batching): program for program in made}
     sizes, programs = _sizes(batching, replicas), {}

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 from .._assignment import Fleet
 from .._errors import CompileError
 from .._options import BuildOptions
-from .._pjrt import arrays, compiler
+from .._pjrt import arrays, compiler, unreduced
 from .._pjrt.modules import Module
 from . import entry, helpers, placement
 from .hazards import refuse_hazards, refuse_resharding
@@ -86,10 +86,11 @@ def as_compiled(program: Program, module: Module) -> Program:
     in_shardings, out_shardings = loaded.shardings() if len(devices) > replicas else ([], [])
 
     def resharded(name: str, tensor: Tensor, shardings: list[Any], position: int) -> Tensor:
-        if not shardings:
+        if not shardings or unreduced.axes_of(tensor.sharding):  # XLA has no choice for those.
             return tensor
         hlo, shape = shardings[position], tensor.shape
         sharding = placement.from_hlo(hlo, len(shape) - skipped, devices, replicas)
+        sharding = placement.in_memory_of(tensor.sharding, sharding)
         try:
             sharding.shard_shape(shape)
         except ValueError:

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from .._assignment import Device, Fleet
 from .._errors import CompileError, InvalidArgument, unexpected
 from .._options import BuildOptions
-from .._pjrt import arrays, compiler, tracing
+from .._pjrt import arrays, compiler, tracing, unreduced
 from . import placement
 from .program import Parameter, Program, Tensor
 
@@ -79,18 +79,20 @@ def from_parts(
     )
     (loaded,) = parts.loaded.copies_on([devices])
 
-    def parameter(name: str, value: Any, place: tracing.Placed | None, donated: bool) -> Parameter:
+    def parameter(name: str, aval: Any, place: tracing.Placed | None, donated: bool) -> Parameter:
         if place is None:
-            return Parameter(name=name, tensor=_tensor(value, None, devices), used=False)
-        tensor = _tensor(value, place.sharding, devices)
+            return Parameter(name=name, tensor=_tensor(aval, None, devices), used=False)
+        tensor = _tensor(aval, place.sharding, devices)
         return Parameter(name=name, tensor=tensor, donated=donated, layout=place.layout)
 
     token = np.zeros(0, bool)
     constants = [(Parameter(name="token", tensor=_tensor(token, None, devices)), token)]
     constants *= parts.num_tokens
     constants += [(parameter("constant", c, s, False), stored(c)) for c, s in parts.constants]
-    infos, in_tree = jax.tree.flatten(stage.args_info[0])
-    leaves = zip(leaf_names(stage.args_info[0], names), infos, parts.arguments, strict=True)
+    inputs, outputs = tracing.sides_of(stage, [aval for aval, _ in parts.results])
+    donated = [info.donated for info in jax.tree.leaves(stage.args_info[0])]
+    paths = leaf_names(inputs.tree.unflatten(inputs.types), names)
+    results = zip(outputs.types, parts.results, strict=True)
     opcodes, overwritten = loaded.summary()
     return Program(
         name=parts.name,
@@ -98,10 +100,10 @@ def from_parts(
         recipe=parts.recipe,
         num_replicas=parts.recipe.options.num_replicas,
         portable=portable,
-        in_tree=in_tree,
-        out_tree=stage.out_tree,
-        parameters=tuple(parameter(name, info, s, info.donated) for name, info, s in leaves),
-        results=tuple(_tensor(aval, sharding, devices) for aval, sharding in parts.results),
+        in_tree=inputs.tree,
+        out_tree=outputs.tree,
+        parameters=tuple(map(parameter, paths, inputs.types, parts.arguments, donated)),
+        results=tuple(_tensor(aval, sharding, devices) for aval, (_, sharding) in results),
         opcodes=opcodes,
         constants=tuple(constants),
         num_tokens=parts.num_tokens,
@@ -130,6 +132,8 @@ def _check_devices(
 
 def _tensor(value: Any, sharding: Sharding | None, devices: tuple[Device, ...]) -> Tensor:
     shape, dtype = arrays.stored_as(value.shape, value.dtype)
+    if sharding is not None and isinstance(value, jax.core.ShapedArray):
+        sharding = unreduced.seen_as(value, sharding)
     return Tensor(
         shape=shape,
         dtype=dtype,
@@ -138,4 +142,5 @@ def _tensor(value: Any, sharding: Sharding | None, devices: tuple[Device, ...]) 
         else placement.transplanted(sharding, len(value.shape), devices),
         weak_type=getattr(value, "weak_type", False),
         jax_dtype=None if value.dtype == dtype else value.dtype,
+        on_host=getattr(value, "memory_space", None) == jax.memory.Space.Host,
     )

@@ -1,0 +1,223 @@
+"""Seeded programs give what `jax.jit` gives: the same values, trees, types and shardings."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from likeness import assert_alike
+from support import X, build, from_another_jaxlib, same
+
+import pjrt_async as pa
+
+Pair = collections.namedtuple("Pair", "left right")
+
+NUMBERS = ["float32", "float16", "bfloat16", "float8_e4m3fn", "complex64", "int32", "uint8"]
+WIDE = ["float64", "int64"]
+SETTINGS = {
+    "plain": contextlib.nullcontext,
+    "x64": lambda: jax.enable_x64(True),
+    "precision": lambda: jax.default_matmul_precision("BF16_BF16_F32"),
+    "debug_nans": lambda: jax.debug_nans(True),
+    "debug_infs": lambda: jax.debug_infs(True),
+    "guard": contextlib.nullcontext,  # Only around our calls: the test itself moves arrays.
+}
+STAGES = ["jit", "Lowered", "Compiled", "saved", "saved elsewhere"]
+
+
+def mesh_of(kind, *shape):
+    table = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
+    return Mesh(table, ("a", "b")[: len(shape)], axis_types=(kind,) * len(shape))
+
+
+def in_host_memory(device):
+    return jax.device_put(0, device).sharding.with_memory_kind("pinned_host")
+
+
+def shardings(place):
+    """Those that the leaves of one program may have together."""
+    auto, explicit = mesh_of(AxisType.Auto, 2, 2), mesh_of(AxisType.Explicit, 2, 2)
+    splits = [P(), P("a"), P(None, "b"), P("b", "a"), P(("a", "b"))]
+    return {
+        "numpy": [None],
+        "one device": [jax.devices()[0]],
+        "auto": [NamedSharding(auto, spec) for spec in splits],
+        "explicit": [NamedSharding(explicit, spec) for spec in splits],
+        "explicit on one": [NamedSharding(mesh_of(AxisType.Explicit, 1), P("a"))],
+        "host": [in_host_memory(jax.devices()[0])],
+        "host on a mesh": [NamedSharding(auto, s, memory_kind="pinned_host") for s in splits],
+        "reduced": [NamedSharding(explicit, P("a", reduced={"b"}))],
+        "unreduced": [
+            NamedSharding(explicit, spec)
+            for spec in (P(unreduced={"a"}), P("a", unreduced={"b"}), P(unreduced={"a", "b"}))
+        ],
+    }[place]
+
+
+PLACES = [
+    *("numpy", "one device", "auto", "explicit", "explicit on one"),
+    *("host", "host on a mesh", "reduced", "unreduced"),
+]
+
+
+def draw_leaf(rng, place, setting):
+    """A function that makes it, since a call may consume it."""
+    sharding = rng.choice(shardings(place))
+    kinds = NUMBERS + WIDE * 3 * (setting == "x64")
+    if place in ("reduced", "unreduced"):
+        kinds = ["float32", "float64" if setting == "x64" else "float32"]
+    elif "host" not in place:
+        kinds += ["bool", "int4", "key", "weak"]
+    kind = rng.choice(kinds)
+    values = np.random.default_rng(rng.getrandbits(32)).integers(0, 3, (4, 4))
+
+    def make():
+        if kind == "key":
+            value = jax.random.split(jax.random.key(int(values.sum())), (4, 4))
+        elif kind == "weak":
+            value = 1.5 if sharding is None else jnp.full((4, 4), 1.5)
+        else:
+            value = values.astype(jnp.dtype(kind))
+        if place == "unreduced":
+            whole = jax.device_put(value, sharding.update(spec=P()))
+            with jax.set_mesh(sharding.mesh):
+                return jax.reshard(whole, sharding)
+        return value if sharding is None else jax.device_put(value, sharding)
+
+    return make
+
+
+def draw_tree(rng, leaf, depth=2):
+    if not depth or rng.random() < 0.3:
+        return leaf()
+    a, b = (draw_tree(rng, leaf, depth - 1) for _ in range(2))
+    return rng.choice([(a, b), [a, None, b], {"z": a, "y": b}, Pair(a, b)])
+
+
+def step(x):
+    """Gives the type that it takes, so that calls can be chained."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(jax.random.key_data(x) + 1)
+    return ~x if x.dtype == bool else x + x
+
+
+def program(state, other):
+    matrix = jnp.arange(16, dtype=np.float32).reshape(4, 4) / 7
+    return jax.tree.map(step, state), {"other": step(other), "product": matrix @ matrix, "weak": 2}
+
+
+def compiled(rt, stage, jitted, examples):
+    if stage in ("Lowered", "Compiled"):
+        lowered = jitted.lower(*examples)
+        return build(rt, lowered if stage == "Lowered" else lowered.compile())
+    exe = build(rt, jitted, *examples)
+    if stage == "jit":
+        return exe
+    return build(rt, exe.serialize() if stage == "saved" else from_another_jaxlib(exe.serialize()))
+
+
+@contextlib.contextmanager
+def no_transfers(level="disallow"):
+    """In every thread."""
+    before = jax.config.jax_transfer_guard
+    jax.config.update("jax_transfer_guard", level)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_transfer_guard", before or "allow")
+
+
+@pytest.fixture
+def rt(devices):
+    with pa.Runtime(devices[:4]) as runtime:
+        yield runtime
+
+
+@pytest.mark.parametrize("seed", range(5 * len(PLACES)))
+def test_a_drawn_program(rt, seed):
+    rng = random.Random(seed)
+    place, stage = PLACES[seed % len(PLACES)], STAGES[seed % len(STAGES)]
+    setting, donates = rng.choice(list(SETTINGS)), rng.random() < 0.5
+    leaf = functools.partial(draw_leaf, rng, place, setting)
+    makers = draw_tree(rng, leaf), leaf()
+    print(place, stage, setting, donates)
+
+    def fresh():
+        return jax.tree.map(lambda make: make(), makers)
+
+    with SETTINGS[setting]():
+        jitted = jax.jit(program, donate_argnums=0 if donates else ())
+        theirs, ours = fresh(), [fresh() for _ in range(3)]
+        once = jitted(*theirs)
+        twice = jitted(jitted(*fresh())[0], theirs[1])
+        examples = fresh()
+        with no_transfers() if setting == "guard" else contextlib.nullcontext():
+            exe = compiled(rt, stage, jitted, examples)
+            ran = asyncio.run(exe.run(*ours[0]))
+            submitted = exe.submit(*ours[1]).result()
+            chained = exe.submit(exe.submit(*ours[2])[0], ours[2][1]).result()
+        assert_alike(ran, once)
+        assert_alike(submitted, once)
+        assert_alike(chained, twice)
+        for given, like in zip(jax.tree.leaves(ours[0]), jax.tree.leaves(theirs), strict=True):
+            if isinstance(given, jax.Array):
+                assert given.is_deleted() == like.is_deleted()
+
+
+@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, level, replicas):
+    options = pa.BuildOptions(num_replicas=replicas, broadcast_replicated_params=replicas > 1)
+    split = NamedSharding(mesh_of(AxisType.Auto, 4), P("a"))
+    arguments = [X, jax.device_put(X, devices[5]), jax.device_put(X, split)] * 3
+    weights, table = {"host": X, "device": jnp.array(X)}, jnp.arange(400.0)
+
+    def model(w, x, n):
+        return w["host"] + w["device"] + x + n + (table * x[1]).sum()
+
+    expected = np.broadcast_to(model(weights, X, 1.0), (replicas, 4)).squeeze()
+    exe = build(rt, model, X, 1.0, weights=weights, options=options)
+    with no_transfers(level), jax.transfer_guard(level):
+        asyncio.run(exe.set_weights(weights))
+        results = [asyncio.run(exe.run(x, 1.0)) for x in arguments]
+        results += [exe.submit(x, 1.0).result() for x in arguments]
+    for result in results:
+        same(result, expected)
+
+
+def test_a_batched_call_on_device_arrays_trips_no_guard(rt):
+    exe = build(rt, lambda x: x + 1, X[None], batching=pa.Batching((2,), max_wait=0))
+    x = jnp.array(X[None])
+    with no_transfers(), jax.transfer_guard("disallow"):
+        results = [asyncio.run(exe.run(x)), exe.submit(x).result()]
+    same(results, [X[None] + 1] * 2)
+
+
+@pytest.mark.parametrize("when", ["compile", "call"])
+@pytest.mark.parametrize(("word", "bad"), [("nan", -1), ("inf", 0)])
+def test_debug_nans_and_infs_fail_the_call(rt, when, word, bad):
+    def setting(now):
+        return getattr(jax, f"debug_{word}s")(now == when)
+
+    good, wrong = X + 1, np.full_like(X, bad)
+    with setting(when), pytest.raises(FloatingPointError, match=word):
+        jax.jit(lambda x: jnp.log(x))(wrong)
+    with setting("compile"):
+        exe = build(rt, jnp.log, X)
+    calls = [
+        lambda x: asyncio.run(exe.run(x)),
+        lambda x: exe.submit(x).result(),
+        lambda x: exe.submit(exe.submit(np.exp(x))).result(),
+    ]
+    with setting("call"):
+        for call in calls:
+            same(call(good), np.log(good))
+            with pytest.raises(pa.ExecutionError, match=f"(?i){word}"):
+                call(wrong)
