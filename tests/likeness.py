@@ -10,7 +10,7 @@ def assert_alike(ours, theirs):
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert type(a) is type(b)
-        assert jax.typeof(a) == jax.typeof(b)
+        assert jax.typeof(a) == jax.typeof(b), (a.sharding, b.sharding)
         assert a.sharding.memory_kind == b.sharding.memory_kind
         if b.sharding.num_devices > 1:
             assert a.sharding.is_equivalent_to(b.sharding, b.ndim)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 from numpy import ndarray
 
@@ -43,7 +44,7 @@ def copy_on_devices(value: Any) -> Any:
     """One that outlives the donation of `value`. Anything but a live device array is left alone."""
     if type(value) is arrays.KeyArray:
         return arrays.keys_from_words(value.dtype, copy_on_devices(arrays.key_words(value)))
-    if type(value) is not arrays.DeviceArray or value.is_deleted():
+    if not isinstance(value, jax.Array) or value.is_deleted():
         return value
     return arrays.move(value, value.sharding, copy=True)
 

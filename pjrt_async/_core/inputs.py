@@ -70,7 +70,7 @@ def readiness(given: list[Any], workers: Workers) -> Outcome[None]:
             run_all(ready.settle())
 
     with contextlib.suppress(RuntimeError):  # is_ready raises for a deleted array.
-        if not all(array.is_ready() for array in given):
+        if not all(map(arrays.is_ready, given)):
             workers.start(wait)
             return ready
     wait()

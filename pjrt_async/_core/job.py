@@ -14,6 +14,7 @@ from .._errors import Error
 from .._futures import Callbacks, Dependent, Outcome, Promise, ResultType
 from .._loops import Loop, Place
 from .._pjrt import arrays
+from .._pjrt.arrays import is_ready
 from .._scheduler import ENDED, Scheduler
 from .variant import Variant
 
@@ -103,7 +104,7 @@ class Job(_scheduler.Job):
 
     def has_its_inputs(self) -> bool:
         try:
-            return all(type(value) is ndarray or value.is_ready() for value in self.values)
+            return all(type(value) is ndarray or is_ready(value) for value in self.values)
         except RuntimeError:  # One has been deleted, so the launch fails at once.
             return True
 

@@ -17,7 +17,7 @@ from numpy import ndarray
 from .._assignment import addressable
 from .._errors import InvalidArgument
 from .._pjrt import arrays, unreduced
-from .._pjrt.arrays import Array, DeviceArray, Shape, layout_of, upload
+from .._pjrt.arrays import Array, Shape, is_ready, layout_of, upload
 from .._pjrt.dispatch import Inputs, accelerated
 from .._pjrt.executables import Loaded
 from .._programs import Parameter, Program, Tensor, helpers
@@ -101,7 +101,7 @@ class _Inlet:
             raise InvalidArgument(f"{self._name} was deleted or donated before its job launched")
         elif self._is_global and value.is_fully_addressable:
             # JAX would check with a collective of its own that all processes give the same.
-            return self.take(np.array(value))
+            return self.take(arrays.download(value).copy())
         elif value.ndim < self._aval.ndim:
             return self._for_every_replica(value)
         elif not self._lies_right(value):
@@ -317,10 +317,7 @@ class GangLauncher(Launcher):
     ) -> list[Array] | None:
         if self.communicates:  # `place` would wait for the values.
             for value in values:
-                if type(value) is ndarray:
-                    continue
-                array = value if type(value) is DeviceArray else unreduced.unwrapped(value)
-                if array.is_deleted() or not array.is_ready():
+                if type(value) is not ndarray and (value.is_deleted() or not is_ready(value)):
                     return None
         return super().launch_if_at_hand(weights, values, committed)
 

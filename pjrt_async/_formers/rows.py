@@ -21,7 +21,7 @@ from .._core.variant import result_type
 from .._errors import Error, InvalidArgument, unexpected
 from .._futures import Promise, ResultType
 from .._loops import Loop
-from .._pjrt.arrays import Array
+from .._pjrt.arrays import Array, download, is_ready
 from .._pjrt.debugging import refuse_forbidden
 from .._pjrt.executables import has_side_effects
 from .._programs import Key
@@ -124,7 +124,7 @@ class RowsFormer:
                 self._dispatcher.admit(job)
             return job
         # A batch must not wait for one caller's array.
-        unready = [v for v in values if type(v) not in (ndarray, Promise) and not v.is_ready()]
+        unready = [v for v in values if type(v) not in (ndarray, Promise) and not is_ready(v)]
         self._dispatcher.admit(
             job, [readiness(unready, self._dispatcher.workers)] if unready else ()
         )
@@ -270,7 +270,7 @@ class _RowsLaunch(Launch):
     def _distribute(self) -> None:
         """Each job gets copies: a view would keep the batch alive, and show its mates' rows."""
         bucket, stop = self.seat.bucket, 0
-        hosts = [np.asarray(output) for output in self.outputs]
+        hosts = list(map(download, self.outputs))
         if bucket.replicas > 1:
             hosts = [host.reshape(host.shape[0] * host.shape[1], *host.shape[2:]) for host in hosts]
         if self._is_plain and bucket.is_bare:  # A task never asks for a flat list.

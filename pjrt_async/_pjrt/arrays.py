@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
@@ -52,6 +53,11 @@ def any_deleted(values: Sequence[Any]) -> bool:
     return False
 
 
+def is_ready(array: Array) -> bool:
+    """What wraps the terms of an unreduced array has no such method."""
+    return (array if type(array) is DeviceArray else array._lo_val).is_ready()  # type: ignore[no-any-return]
+
+
 def on_one_device(device: Device, memory_kind: str | None = None) -> Sharding:
     sharding: Sharding = sharding_impls.make_single_device_sharding(device, memory_kind=memory_kind)
     return sharding
@@ -89,7 +95,25 @@ def upload(
 ) -> Array:
     """Put host shards on `devices`. XLA may alias them, or read them later: pass private copies."""
     # The last argument keeps 64-bit types, whatever jax_enable_x64 says in this thread.
-    return _device_put(aval, sharding, shards, devices, True, False, _ZERO_COPY, True)
+    try:
+        return _device_put(aval, sharding, shards, devices, True, False, _ZERO_COPY, True)
+    except jax.errors.JaxRuntimeError:  # Lifting the guard every time would outlast the transfer.
+        with _unguarded():
+            return _device_put(aval, sharding, shards, devices, True, False, _ZERO_COPY, True)
+
+
+def download(array: Array) -> np.ndarray[Any, Any]:
+    """It may be a view of the device's buffer."""
+    try:
+        return np.asarray(array)
+    except jax.errors.JaxRuntimeError:
+        with _unguarded():
+            return np.asarray(array)
+
+
+def _unguarded() -> AbstractContextManager[None]:
+    """JAX's guard is for transfers that nobody meant. Ours are what the caller asked for."""
+    return jax.transfer_guard("allow")
 
 
 def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
@@ -102,7 +126,7 @@ def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
     usual = default_layout(shard_shape, array.dtype, devices_in_order(array.sharding))
     if layout_of(array) != usual:
         array = with_layout(array, usual)
-    with jax.enable_x64(True):  # Otherwise 64-bit values are narrowed on the way.
+    with _unguarded(), jax.enable_x64(True):  # Without x64, 64-bit values are narrowed on the way.
         return jax.device_put(array, sharding, may_alias=False if copy else None)
 
 
@@ -120,7 +144,7 @@ def small_ones_on_host(values: Sequence[Any]) -> list[Any]:
     XLA would copy them to another device on a thread of its own, at twenty times the cost.
     """
     return [
-        np.array(value)
+        download(value).copy()
         if type(value) is DeviceArray
         and not value.is_deleted()
         and value.nbytes <= _SMALL_BYTES
@@ -155,7 +179,7 @@ def default_layout(shape: Shape, dtype: Any, devices: tuple[Device, ...]) -> Dev
 
 
 def with_layout(array: Array, layout: DeviceLayout) -> Array:
-    with jax.enable_x64(True):
+    with _unguarded(), jax.enable_x64(True):
         return jax.device_put(array, Format(Layout.from_pjrt_layout(layout), array.sharding))
 
 

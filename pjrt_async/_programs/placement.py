@@ -71,7 +71,11 @@ def typed_on(device: Device, aval: Any, sharding: Sharding) -> Sharding | None:
     if aval.sharding.mesh.explicit_axes:
         return transplanted(sharding, aval.ndim, (device,))
     if aval.memory_space == jax.memory.Space.Host:  # Only a named sharding puts that in the type.
+        context = jax.sharding.get_abstract_mesh()  # JAX lets no other mesh into a trace.
         mesh = standard_mesh((device,), 1)
+        if context.size == 1:
+            table = np.array([device]).reshape(context.axis_sizes)
+            mesh = Mesh(table, context.axis_names, context.axis_types)
         return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
     return None
 

@@ -76,7 +76,14 @@ def _lower(
             out_specs=by_replica,
             axis_names=manual_axes,
             check_vma=False,
-        )(*(args[i] for i in dynamic))
+        )(*(jax.tree.map(split_by_replica, args[i]) for i in dynamic))
+
+    def split_by_replica(stack: Any) -> Any:
+        if REPLICA_AXIS not in mesh.explicit_axes:
+            return stack
+        # The type must say so, and an example without a sharding gave it none.
+        rest = jax.typeof(stack).sharding.spec[1:]
+        return jax.reshard(stack, PartitionSpec(REPLICA_AXIS, *rest))
 
     def stack_sharding(sharding: Any) -> NamedSharding | None:
         spec = getattr(sharding, "spec", sharding)

@@ -223,7 +223,7 @@ def _program_to_json(program: Program, writer: Writer) -> dict[str, Any]:
         "parameters": [parameter(p) for p in program.parameters],
         "results": [_tensor_to_json(tensor, loaded.devices) for tensor in program.results],
         "constants": [
-            parameter(p) | {"value": writer.add(np.asarray(value).tobytes())}
+            parameter(p) | {"value": writer.add(arrays.download(value).tobytes())}
             for p, value in program.constants
         ],
         "code": writer.add(loaded.serialize()),

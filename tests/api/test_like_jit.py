@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
 import random
 
@@ -124,14 +125,21 @@ def compiled(rt, stage, jitted, examples):
 
 
 @contextlib.contextmanager
-def no_transfers(level="disallow"):
-    """In every thread."""
-    before = jax.config.jax_transfer_guard
-    jax.config.update("jax_transfer_guard", level)
+def everywhere(name, value):
+    """A setting for every thread."""
+    before = getattr(jax.config, f"jax_{name}")
+    jax.config.update(f"jax_{name}", value)
     try:
         yield
     finally:
-        jax.config.update("jax_transfer_guard", before or "allow")
+        jax.config.update(f"jax_{name}", "allow" if before is None else before)
+
+
+def here(name, value):
+    return getattr(jax, name)(value)
+
+
+each_scope = pytest.mark.parametrize("scope", [everywhere, here])
 
 
 @pytest.fixture
@@ -158,7 +166,7 @@ def test_a_drawn_program(rt, seed):
         once = jitted(*theirs)
         twice = jitted(jitted(*fresh())[0], theirs[1])
         examples = fresh()
-        with no_transfers() if setting == "guard" else contextlib.nullcontext():
+        with everywhere("transfer_guard", "disallow" if setting == "guard" else "allow"):
             exe = compiled(rt, stage, jitted, examples)
             ran = asyncio.run(exe.run(*ours[0]))
             submitted = exe.submit(*ours[1]).result()
@@ -171,9 +179,9 @@ def test_a_drawn_program(rt, seed):
                 assert given.is_deleted() == like.is_deleted()
 
 
-@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+@each_scope
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, level, replicas):
+def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, scope, replicas):
     options = pa.BuildOptions(num_replicas=replicas, broadcast_replicated_params=replicas > 1)
     split = NamedSharding(mesh_of(AxisType.Auto, 4), P("a"))
     arguments = [X, jax.device_put(X, devices[5]), jax.device_put(X, split)] * 3
@@ -183,8 +191,9 @@ def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, level, r
         return w["host"] + w["device"] + x + n + (table * x[1]).sum()
 
     expected = np.broadcast_to(model(weights, X, 1.0), (replicas, 4)).squeeze()
-    exe = build(rt, model, X, 1.0, weights=weights, options=options)
-    with no_transfers(level), jax.transfer_guard(level):
+    with scope("transfer_guard", "disallow_explicit"):
+        exe = build(rt, model, X, 1.0, weights=weights, options=options)
+        exe = build(rt, exe.serialize(), weights=weights)
         asyncio.run(exe.set_weights(weights))
         results = [asyncio.run(exe.run(x, 1.0)) for x in arguments]
         results += [exe.submit(x, 1.0).result() for x in arguments]
@@ -192,32 +201,61 @@ def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, level, r
         same(result, expected)
 
 
-def test_a_batched_call_on_device_arrays_trips_no_guard(rt):
-    exe = build(rt, lambda x: x + 1, X[None], batching=pa.Batching((2,), max_wait=0))
-    x = jnp.array(X[None])
-    with no_transfers(), jax.transfer_guard("disallow"):
-        results = [asyncio.run(exe.run(x)), exe.submit(x).result()]
-    same(results, [X[None] + 1] * 2)
+@each_scope
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_batched_call_trips_no_guard(rt, steady_machine, scope, dtype):
+    row = X[None].astype(dtype)
+    arguments = [jnp.array(row), row] * 5
+    with scope("transfer_guard", "disallow"):
+        exe = build(rt, lambda x: x + 1, row, batching=pa.Batching((2,), max_wait=0))
+        results = [asyncio.run(exe.run(x)) for x in arguments]
+        results += [exe.submit(x).result() for x in arguments]
+    same(np.float32(results), [X[None] + 1] * 20)
 
 
-@pytest.mark.parametrize("when", ["compile", "call"])
-@pytest.mark.parametrize(("word", "bad"), [("nan", -1), ("inf", 0)])
-def test_debug_nans_and_infs_fail_the_call(rt, when, word, bad):
-    def setting(now):
-        return getattr(jax, f"debug_{word}s")(now == when)
-
-    good, wrong = X + 1, np.full_like(X, bad)
-    with setting(when), pytest.raises(FloatingPointError, match=word):
-        jax.jit(lambda x: jnp.log(x))(wrong)
-    with setting("compile"):
-        exe = build(rt, jnp.log, X)
+@each_scope
+@pytest.mark.parametrize("batching", [None, pa.Batching((4,), max_wait=0)], ids=["whole", "rows"])
+@pytest.mark.parametrize(("word", "bad", "other"), [("nan", -1, 0), ("inf", 0, -1)])
+def test_debug_nans_and_infs_fail_the_call(rt, steady_machine, scope, batching, word, bad, other):
+    # The zeros that fill a batch give infinities, which are nobody's result.
+    batching = batching and dataclasses.replace(batching, filler="zeros")
+    exe, same_again = (build(rt, f, X[None], batching=batching) for f in (jnp.log, jnp.copy))
+    good, wrong, allowed = (np.full_like(X[None], value) for value in (1, bad, other))
     calls = [
         lambda x: asyncio.run(exe.run(x)),
         lambda x: exe.submit(x).result(),
-        lambda x: exe.submit(exe.submit(np.exp(x))).result(),
+        lambda x: exe.submit(same_again.submit(x)).result(),
     ]
-    with setting("call"):
+    for call in calls * 3:  # It gets onto the fast path.
+        assert not np.isfinite(call(wrong)).any()
+    with scope(f"debug_{word}s", True):
+        with pytest.raises(FloatingPointError, match=word):
+            jax.jit(lambda x: jnp.log(x))(wrong)
         for call in calls:
-            same(call(good), np.log(good))
-            with pytest.raises(pa.ExecutionError, match=f"(?i){word}"):
+            same(call(good), 0 * good)
+            assert not np.isfinite(call(allowed)).any()
+            with pytest.raises(pa.ExecutionError, match=rf"\({word}\) in result 0 of 'log'"):
                 call(wrong)
+
+
+def test_a_nan_fails_only_its_own_call_of_a_batch(rt):
+    exe = build(rt, jnp.log, X[None], batching=pa.Batching((3,), max_wait=60))
+    ones = np.ones_like(X[None])
+    unchecked = exe.submit(-ones)
+    with jax.debug_nans(True):
+        good, bad = exe.submit(ones), exe.submit(-ones)
+    assert np.isnan(unchecked.result()).all()
+    same(good.result(), 0 * ones)
+    with pytest.raises(pa.ExecutionError, match="nan"):
+        bad.result()
+
+
+def test_a_nan_on_one_device_is_found(rt):
+    exe = build(rt, jnp.log, X, options=pa.BuildOptions(num_replicas=2))
+    with jax.debug_nans(True):
+        whole = exe.submit(np.stack([X + 1, -X - 1]))
+        good, bad = exe.execute([[X + 1], [-X - 1]])
+    same(good.result()[0], np.log(X + 1))
+    for future in (whole, bad):
+        with pytest.raises(pa.ExecutionError, match="nan"):
+            future.result()

@@ -43,7 +43,7 @@ def pair(devices):
 def test_an_unreduced_result_goes_into_the_next_program(rt, devices, count):
     pair = factors(explicit(*devices[:count]))
     terms = partial_product(*pair)
-    first, second = build(rt, partial_product, *pair), build(rt, reduced, terms)
+    first, second = build(rt, partial_product, *pair), build(rt, reduced, terms, max_queued_bytes=99)
     assert [shape.shape for shape in first.output_shapes] == [(1, 1)]
     future = first.submit(*pair)
     same(second.submit(future).result(), [[210]])
@@ -63,8 +63,10 @@ def test_unreduced_terms_move_to_other_devices(rt, pair):
 def test_unreduced_weights(rt, pair, donate):
     terms = partial_product(*pair)
     exe = build(rt, jax.jit(lambda u: u + u, donate_argnums=donate), weights=terms)
+    expected = terms + terms
+    terms.delete()
     for _ in range(2):
-        assert_alike(exe.submit().result(), terms + terms)
+        assert_alike(exe.submit().result(), expected)
 
 
 def test_each_device_takes_and_gives_its_own_term(rt, pair):
@@ -87,8 +89,12 @@ def test_unreduced_and_ordinary_arrays_do_not_stand_for_each_other(rt, pair):
 
 
 def test_unreduced_rows_cannot_be_batched(rt, pair):
+    a, b = pair
     with pytest.raises(pa.CompileError, match=r"unreduced.*jax\.reshard"):
-        build(rt, partial_product, pair[0], pair[1].T @ pair[1], batching=pa.Batching((2,)))
+        build(rt, lambda b, a: partial_product(a, b), a, weights=b, batching=pa.Batching((2,)))
+    exe = build(rt, add_one, np.float32([[3]]), batching=pa.Batching((2,)))
+    with pytest.raises(pa.Error, match="unreduced"):
+        exe.submit(partial_product(a, b)).result()
 
 
 def test_a_result_in_host_memory(rt, devices):
