@@ -42,7 +42,7 @@ def _results(equation: Any, operands: list[Hashable]) -> list[Hashable]:
     found = next((equation.params[key] for key in _BODIES if key in equation.params), ())
     outcomes = []
     for closed in found if isinstance(found, tuple) else (found,):
-        body = getattr(closed, "jaxpr", closed)
+        body: Any = getattr(closed, "jaxpr", closed)
         skipped = len(operands) - len(body.invars)
         if skipped < 0 or len(body.outvars) != len(equation.outvars):
             return []

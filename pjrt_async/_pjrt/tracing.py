@@ -149,6 +149,7 @@ def sides_of(stage: Any, results: list[Any]) -> tuple[Side, Side]:
 
     A stage itself shows a type that XLA lacks, such as an unreduced array's, as a list of others.
     """
+    own_in: Any
     if isinstance(stage, jax.stages.Compiled):
         own_in, own_out = stage._params.in_types, stage._params.out_types
     else:

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._options import settings_of
+from .._pjrt.arrays import download
 from .program import Program, describe
 from .shapes import Family
 
@@ -46,7 +46,7 @@ def _of_one(program: Program, with_callbacks: bool) -> str:
     ]
     digest = hashlib.sha256(json.dumps(facts).encode())
     for _, value in program.constants:
-        digest.update(np.asarray(value).tobytes())
+        digest.update(download(value).tobytes())
     return digest.hexdigest()
 
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-from .._assignment import Fleet
+from .._assignment import Device, Fleet
 from .._errors import CompileError
 from .._options import BuildOptions
-from .._pjrt import arrays, compiler, unreduced
+from .._pjrt import arrays, compiler, tracing, unreduced
 from .._pjrt.modules import Module
 from . import entry, helpers, placement
 from .hazards import refuse_hazards, refuse_resharding
@@ -79,6 +79,11 @@ def compile_stablehlo(
     return as_compiled(program, module)
 
 
+def _is_split_as(hlo: Any, tensor: Tensor, devices: tuple[Device, ...]) -> bool:
+    own = tracing.hlo_sharding(tensor.sharding, len(tensor.shape))
+    return bool(own == hlo and arrays.devices_in_order(tensor.sharding) == devices)
+
+
 def as_compiled(program: Program, module: Module) -> Program:
     """A program fresh from `compile_module`, with the shardings and layouts that XLA chose."""
     loaded = program.loaded
@@ -89,6 +94,8 @@ def as_compiled(program: Program, module: Module) -> Program:
         if not shardings or unreduced.axes_of(tensor.sharding):  # XLA has no choice for those.
             return tensor
         hlo, shape = shardings[position], tensor.shape
+        if not skipped and _is_split_as(hlo, tensor, devices):
+            return tensor  # It keeps its mesh, which is part of its type.
         sharding = placement.from_hlo(hlo, len(shape) - skipped, devices, replicas)
         sharding = placement.in_memory_of(tensor.sharding, sharding)
         try:

@@ -103,8 +103,9 @@ def test_a_model_that_is_returned_carries_its_state_on(one_slot, nnx, model, jit
 @pytest.mark.parametrize("wrapper", ["plain", "jit"])
 def test_a_model_that_is_closed_over(one_slot, nnx, model, wrapper):
     function = WRAPPERS[wrapper](nnx)
+    spare = nnx.clone(model)  # NNX empties an object whose update it refuses, as under jax.jit.
     with pytest.raises(pa.CompileError, match=r"closes over.*eval mode"):
-        build(one_slot, lambda x: function(model, x), ROWS)
+        build(one_slot, lambda x: function(spare, x), ROWS)
     model.eval()
     same(build(one_slot, lambda x: function(model, x), ROWS).submit(ROWS).result(), model(ROWS))
 

@@ -43,7 +43,10 @@ def pair(devices):
 def test_an_unreduced_result_goes_into_the_next_program(rt, devices, count):
     pair = factors(explicit(*devices[:count]))
     terms = partial_product(*pair)
-    first, second = build(rt, partial_product, *pair), build(rt, reduced, terms, max_queued_bytes=99)
+    first, second = (
+        build(rt, partial_product, *pair),
+        build(rt, reduced, terms, max_queued_bytes=99),
+    )
     assert [shape.shape for shape in first.output_shapes] == [(1, 1)]
     future = first.submit(*pair)
     same(second.submit(future).result(), [[210]])
