@@ -61,17 +61,6 @@ def takes_subject(command: Callable[..., Any]) -> Callable[..., Any]:
     return functools.reduce(lambda f, flag: flag(f), reversed(_FLAGS), with_subject)
 
 
-class _File(Location):
-    """Read only once, as it may be a pipe or far away."""
-
-    def read(self) -> bytes:
-        return self._data
-
-    @functools.cached_property
-    def _data(self) -> bytes:
-        return super().read()
-
-
 @dataclasses.dataclass(frozen=True)
 class Subject:
     program: str
@@ -112,9 +101,9 @@ class Subject:
         if references.is_reference(self.program):
             source = references.resolve("PROGRAM", self.program)
         else:
-            source = _File(self.program, "PROGRAM")
-            if not source.is_saved_model() and looks_saved(source.read()):
-                saved = Reader("PROGRAM", source.read())
+            source = Location(self.program, "PROGRAM")
+            if source.data is not None and looks_saved(source.data):
+                saved = Reader("PROGRAM", source.data)
         traced, batching = is_function(source), self._batching()
         examples = self.types or (self._types_of_inputs(batching) if traced else ())
         if batching is not None:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
+import re
+import shutil
 import tempfile
+import urllib.parse
+import weakref
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -14,6 +19,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from .._errors import Error, InvalidArgument, unexpected
+from . import web
 
 Where: TypeAlias = str | os.PathLike[str]
 
@@ -39,6 +45,8 @@ def check_size(name: str, size: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Location:
+    """Whatever it holds is fetched once, as it may be a pipe or far away."""
+
     where: Where
     argument: str = "location"  # What the caller knows it as.
     filesystem: Any = None
@@ -52,19 +60,39 @@ class Location:
 
     @property
     def name(self) -> str:
-        with self._opened() as (_, path):
-            return pathlib.PurePosixPath(path).stem
+        """It goes into metrics and logs, so it holds no part of a query."""
+        with self._opened() as (filesystem, path):
+            if web.is_url(path):
+                path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
+            elif not isinstance(filesystem, LocalFileSystem):
+                path = path.partition("?")[0]
+            return pathlib.PurePosixPath(path).stem or "main"
 
     def is_saved_model(self) -> bool:
         with self._opened() as (filesystem, path):
-            return any(filesystem.isfile(f"{path}/{name}") for name in _SAVED_MODEL_FILES)
+            is_url = web.is_url(path)
+            if is_url and "?" in path:  # A query is for one file.
+                return False
+            folder = path.rstrip("/")
+            if not any(filesystem.isfile(f"{folder}/{name}") for name in _SAVED_MODEL_FILES):
+                return False
+            # Some servers answer 200 to anything.
+            return not (is_url and filesystem.isfile(f"{folder}/saved_model.absent"))
 
-    def read(self) -> bytes:
+    @functools.cached_property
+    def data(self) -> bytes | None:
+        """The file's bytes, or None for a SavedModel."""
         with self._opened() as (filesystem, path):
+            if web.is_url(path):
+                data = web.download(filesystem, path, functools.partial(check_size, self.argument))
+                # Only its listing tells that a URL is a directory.
+                return None if web.is_page(data) and self.is_saved_model() else data
+            if self.is_saved_model():
+                return None
             if filesystem.isdir(path):
                 raise InvalidArgument(
                     f"{self.argument}: expected a file, or a directory with saved_model.pb, got "
-                    f"the directory {self.where}"
+                    f"the directory {self._shown}"
                 )
             check_size(self.argument, filesystem.size(path) or 0)
             chunks, size = [], 0
@@ -74,32 +102,44 @@ class Location:
                     chunks.append(chunk)
             return b"".join(chunks)
 
-    @contextlib.contextmanager
-    def local_directory(self) -> Iterator[str]:
-        """The directory, or a copy of it: TensorFlow cannot read through fsspec."""
-        with tempfile.TemporaryDirectory() as copy:
-            with self._opened() as (filesystem, path):
-                is_local = isinstance(filesystem, LocalFileSystem)
-                for name in [] if is_local else filesystem.find(path):
-                    inside = pathlib.PurePosixPath("/", name).relative_to("/" + path.strip("/"))
-                    if ".." not in inside.parts:  # An object store allows any name.
-                        target = pathlib.Path(copy, inside)
-                        target.parent.mkdir(parents=True, exist_ok=True)
-                        filesystem.get_file(name, str(target))
-            yield path if is_local else copy
+    @functools.cached_property
+    def local_directory(self) -> str:
+        """Itself, or a copy that lasts as long as this: TensorFlow cannot read through fsspec."""
+        with self._opened() as (filesystem, path):
+            if isinstance(filesystem, LocalFileSystem):
+                return path
+            copy = tempfile.mkdtemp()
+            weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
+            for name in filesystem.find(path):
+                inside = pathlib.PurePosixPath("/", name).relative_to("/" + path.strip("/"))
+                if ".." not in inside.parts:  # An object store allows any name.
+                    target = pathlib.Path(copy, inside)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    filesystem.get_file(name, str(target))
+            return copy
+
+    @property
+    def _shown(self) -> str:
+        where = os.fspath(self.where)
+        return web.without_secrets(re.sub(r"[?#].*", "", where)) if "://" in where else where
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, str]]:
+        where = os.fspath(self.where)
         try:
             if self.filesystem is not None:
-                filesystem, path = self.filesystem, os.fspath(self.where)
+                filesystem, path = self.filesystem, where
             elif isinstance(self.where, pathlib.Path):  # Its "::" is not fsspec's chaining.
                 filesystem, path = LocalFileSystem(), str(self.where.absolute())
             else:
-                filesystem, path = fsspec.url_to_fs(os.fspath(self.where))
-            yield filesystem, path.rstrip("/")
+                filesystem, path = (web.opened if web.is_url(where) else fsspec.url_to_fs)(where)
+            yield filesystem, path.partition("#")[0] if web.is_url(path) else path.rstrip("/")
         except Error:
             raise
         except Exception as error:  # Each file system has errors of its own.
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            raise InvalidArgument(f"{self.argument}: cannot read {self.where}: {cause}") from error
+            public = web.without_secrets(cause.replace(where, self._shown))
+            # A traceback would print the first error, with the whole URL.
+            raise InvalidArgument(f"{self.argument}: cannot read {self._shown}: {public}") from (
+                error if self._shown == where and public == cause else None
+            )

@@ -30,8 +30,8 @@ def compile_saved_model(
         raise CompileError(
             f"a SavedModel needs TensorFlow; install pjrt-async's extra `tensorflow` ({error})"
         ) from None
-    with tf.device("/CPU:0"), location.local_directory() as directory:
-        model = tf.saved_model.load(directory)
+    with tf.device("/CPU:0"):
+        model = tf.saved_model.load(location.local_directory)
     function = _choose(model.signatures, location.signature)
     specs = function.structured_input_signature[1]
     by_name = len(examples) == 1 and isinstance(examples[0], Mapping)

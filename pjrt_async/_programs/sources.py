@@ -33,11 +33,11 @@ def opened(source: object) -> tuple[Any, str]:
     if isinstance(source, os.PathLike):
         source = Location(source, argument)
     if isinstance(source, Location):
-        if source.is_saved_model():
+        if source.data is None:
             return source, name
         if source.signature is not None:
             raise unexpected("signature", "None for what is not a SavedModel", source.signature)
-        argument, name, source = source.argument, source.name, source.read()
+        argument, name, source = source.argument, source.name, source.data
     if isinstance(source, SavedBytes):
         if not isinstance(source.data, bytes | bytearray | memoryview):
             raise unexpected("data", "the bytes that serialize() wrote", source.data)
