@@ -74,6 +74,10 @@ def from_hlo(hlo: Any) -> Module:
     return parse(_jax.mlir.hlo_to_stablehlo(hlo.as_serialized_hlo_module_proto()))
 
 
+def from_mhlo(module: Module) -> Module:
+    return parse(_jax.mlir.mhlo_to_stablehlo(to_bytecode(module)))
+
+
 def functions(module: Module) -> dict[str, Operation]:
     return {
         ir.StringAttr(op.attributes["sym_name"]).value: op.operation

@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import jax
+from jaxlib.mlir import ir
+
 from .._errors import CompileError, Error
+from .messages import brief
 from .program import Parameter, Program, Tensor
 from .shapes import Family, Key, build_family
 
@@ -16,7 +20,12 @@ __all__ = ["Family", "Key", "Parameter", "Program", "Tensor", "build_family", "c
 def compile_errors() -> Iterator[None]:
     try:
         yield
-    except Error:
+    except Error as error:
+        error.args = (brief(str(error)),)
         raise
     except BaseException as error:  # Tracing runs users' code, which can raise anything.
-        raise CompileError(f"{type(error).__name__}: {error}") from error
+        whole = f"{type(error).__name__}: {error}"
+        # A traceback would print the compiler's whole message after all.
+        is_compilers = isinstance(error, ir.MLIRError | jax.errors.JaxRuntimeError)
+        message = brief(whole)
+        raise CompileError(message) from (None if is_compilers and message != whole else error)

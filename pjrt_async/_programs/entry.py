@@ -17,6 +17,7 @@ from .._errors import CompileError, InvalidArgument
 from .._pjrt import modules
 from .._pjrt.arrays import Shape
 from .._pjrt.modules import Module, Operation
+from . import refinement
 from .examples import abstract
 
 TensorType: TypeAlias = tuple[Shape, np.dtype[Any]]
@@ -46,23 +47,20 @@ _DTYPE_SPELLINGS = (
 def normalized(module: Module, examples: Sequence[Any], rotate: int = 0) -> Module:
     """`examples` fix the shapes that are open. The last `rotate` arguments become the first."""
     module = _innermost(module)
+    entry = _entry_function(module)
+    type_ = modules.type_of(entry)
+    attributes, key = module.operation.attributes, "jax.uses_shape_polymorphism"
+    is_open = any(map(_is_open, _leaves([*type_.inputs, *type_.results]))) or (
+        key in attributes and attributes[key].value
+    )
+    if is_open:
+        entry = _entry_function(module := refinement.without_mhlo(module))
     with module.context, ir.Location.unknown():
-        entry = _entry_function(module)
-        type_ = modules.type_of(entry)
-        is_plain = all(map(_is_fixed_tensor, (*type_.inputs, *type_.results)))
-        if is_plain and not rotate:
+        if all(map(_is_fixed_tensor, (*type_.inputs, *type_.results))) and not rotate:
             _rename(module, entry, "main", "public")  # XLA drops a private one.
         else:
             _wrap(module, entry, examples, rotate)
-        is_open = any(map(_is_open, _leaves([*type_.inputs, *type_.results])))
-        attributes = module.operation.attributes
-        key = "jax.uses_shape_polymorphism"
-        if not is_open and not (key in attributes and attributes[key].value):
-            return module
-    try:
-        return modules.refined(module)
-    except RuntimeError as error:
-        raise CompileError(f"the program's shapes cannot be fixed: {error}") from None
+    return refinement.refined(module) if is_open else module
 
 
 def signature(module: Module) -> tuple[list[TensorType], list[TensorType]]:
@@ -196,6 +194,12 @@ def _fixed(declared: list[Any], examples: Sequence[Any]) -> list[Any]:
             or any(fixed >= 0 and fixed != n for fixed, n in zip(type_.shape, shape, strict=True))
         ):
             raise InvalidArgument(f"examples: expected {type_} as argument {i}, got {list(shape)}")
+        for axis, bound in refinement.bounds(type_).items():
+            if shape[axis] > bound:
+                raise InvalidArgument(
+                    f"examples: expected at most {bound} along axis {axis} of argument {i}, which "
+                    f"is the program's bound, got {list(shape)}"
+                )
     return [
         ir.RankedTensorType.get(shape, type_.element_type) if _is_open(type_) else type_
         for type_, shape in zip(declared, shapes, strict=True)

@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 from .._errors import CompileError
 from .._pjrt import modules
 from .._pjrt.arrays import Shape
+from . import web
 from .entry import tensor_type
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -24,6 +25,7 @@ _DEEPEST_NESTING = 256
 _STRINGS_AND_COMMENTS = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?|//[^\r\n]*+|/\*.*?(?:\*/|\Z)', re.S)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
 _RESOURCE = re.compile(r'(dense_resource<("[^"]*"|[^>]*)>) : (tensor<(?:[^<>]|<[^<>]*>)*+>)')
+_HLO_INSTRUCTION = re.compile(rb"=[\s(]*+(?:pred|token|(?:[sufc]|bf)\d\w*+)\[")
 _HLO_TYPE = r"\w+\[[^\]]*\]"
 
 
@@ -34,13 +36,19 @@ def decode(data: bytes) -> modules.Module | jax.export.Exported:
         raise CompileError("the program is saved as UTF-16; save it as UTF-8")
     if data.startswith(_BYTECODE_MAGIC):
         return _mlir(data, "MLIR bytecode; from another version of jaxlib, use a portable artifact")
+    if web.is_page(data):
+        raise CompileError(
+            "the program is an HTML or XML page, such as a listing or a form to sign in; give the "
+            "address of the raw file"
+        )
     if re.search(rb"[\x00-\x08\x0e-\x1a]", data[:4096]):
         return _binary(data)
     text = data.removeprefix(codecs.BOM_UTF8)
     code = _STRINGS_AND_COMMENTS.sub(b" ", text)
     _check_nesting(code)
-    if re.search(rb"(?:^|[\r\n])[ \t]*+(?:HloModule|ENTRY)\s", code):
-        return _hlo_text(text, code)
+    has_header = bool(re.search(rb"(?:^|[\r\n])[ \t]*+(?:HloModule|ENTRY)\s", code))
+    if has_header or _HLO_INSTRUCTION.search(code):
+        return _hlo_text(text, code, has_header)
     if re.fullmatch(rb"[^\n{]{1,1000}\.\w+", text):
         return _mlir(text, "StableHLO (to compile a file, pass a pathlib.Path)")
     if re.search(rb"^// -----\s*$", text, re.M):
@@ -114,7 +122,15 @@ def _binary(data: bytes) -> modules.Module | jax.export.Exported:
     return _from_hlo(hlo)
 
 
-def _hlo_text(text: bytes, code: bytes) -> modules.Module:
+def _hlo_text(text: bytes, code: bytes, has_header: bool) -> modules.Module:
+    has_entry = re.search(rb"[\s}]ENTRY[\s%]", b" " + code)
+    if not has_entry and not has_header:
+        raise CompileError(
+            "the program is HLO with no HloModule header and no ENTRY; write the computation to "
+            "run as `ENTRY name { ... }`"
+        )
+    if axes := re.search(rb"\b(?:token|opaque)\s*+\[\s*+[\d<?]", code):  # The parser aborts.
+        raise CompileError(f"the program is not valid HLO: {axes[0].decode()}...] cannot have axes")
     if re.search(rb"\{\s*+\.\.\.\s*+\}", code):
         raise CompileError(
             "the program's large constants were elided as {...}, so it would give wrong numbers; "
@@ -124,7 +140,7 @@ def _hlo_text(text: bytes, code: bytes) -> modules.Module:
         hlo = modules.hlo_from_text(text.decode(errors="replace"))
     except RuntimeError as error:
         raise CompileError(f"the program is not valid HLO: {error}") from None
-    if not re.search(rb"[\s}]ENTRY[\s%]", b" " + code):  # XLA would take the last computation.
+    if not has_entry:  # XLA would take the last computation.
         raise CompileError("the program's HLO has no ENTRY computation: it may be truncated")
     return _from_hlo(hlo)
 

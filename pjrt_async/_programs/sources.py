@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 
 from .._errors import unexpected
 from .._pjrt import modules
-from . import formats
+from . import formats, refinement
 from .container import Reader, looks_saved
 from .files import Location, check_size
 
@@ -51,8 +51,13 @@ def opened(source: object) -> tuple[Any, str]:
             source = getattr(source, method)()
     if isinstance(source, str | bytes | bytearray | memoryview):
         data = _bytes(argument, source)
-        return Reader(argument, data) if looks_saved(data) else formats.decode(data), name
-    if callable(source) or isinstance(source, jax.stages.Lowered | jax.export.Exported):
+        if looks_saved(data):
+            return Reader(argument, data), name
+        if not isinstance(source := formats.decode(data), jax.export.Exported):
+            return source, name
+    if isinstance(source, jax.export.Exported):
+        return refinement.refinable_export(source), name
+    if callable(source) or isinstance(source, jax.stages.Lowered):
         return source, name
     raise unexpected(
         argument,

@@ -62,6 +62,7 @@ def as_saved(text):
 SAVED = {
     **as_saved(ADD),
     **{f"HLO, {how}": data for how, data in as_saved(HLO).items()},
+    "HLO, no header": HLO.partition("\n")[2].replace("ENTRY sum", "ENTRY%sum").encode(),
     "MHLO": ADD.replace("stablehlo", "mhlo").encode(),
     "private main": ADD.replace("func.func @", "func.func private @").encode(),
     "another name": ADD.replace("@main", "@forward").encode(),
@@ -205,6 +206,10 @@ REFUSED = {
         r"only one public function, got \['a', 'b'\]",
     ),
     "bad HLO": (HLO[:60], "not valid HLO"),
+    "HLO with no header": (HLO.partition("ENTRY")[2], "no HloModule header and no ENTRY"),
+    "bare instructions": ("%t = (bf16[2]{0}, pred[]) parameter(0)", "no ENTRY"),
+    "a token with axes": (HLO.replace("a = f32", "a = token"), "cannot have axes"),
+    "a web page": ("\n<!DOCTYPE html>\n<pre>ENTRY e {}</pre>", "HTML or XML page"),
     "deep": ("module attributes {a.b = " + "[" * 200_000, "nested at most 256"),
     "truncated bytecode": (b"ML\xefR\x0d", "not valid MLIR bytecode"),
     "truncated proto": (b"\n\x03abc\x12\x7f\x01", "not a valid HloModuleProto"),
