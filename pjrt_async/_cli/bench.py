@@ -45,7 +45,7 @@ _TEXT_FILE: dict[str, Any] = {"is_flag": False, "flag_value": outputs.STDOUT, "m
 @click.option("--baseline", is_flag=True, help="Also measure blocking jit and to_thread.")
 @click.option("--json", help="Save the report, or with no FILE print it.", **_TEXT_FILE)
 @click.option("--csv", help="Save a row for each result, or print them.", **_TEXT_FILE)
-@click.option("--plot", metavar="FILE", help="Draw latency against throughput: PNG, SVG or PDF.")
+@click.option("--plot", metavar="FILE", help="Draw latency against load: PNG, SVG or PDF.")
 @click.option("--compare", metavar="OLD.json", help="Exit with 3 if a figure is worse than there.")
 @click.option("--threshold", default="10%", help="The least change that counts.", **FRACTION)
 def bench(

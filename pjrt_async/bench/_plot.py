@@ -1,4 +1,4 @@
-"""Latency against throughput, as a picture."""
+"""Latency against load, as a picture."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def plot(
             axes = figure.add_subplot(1, len(kinds), column + 1)
             for i, contender in enumerate(contenders):
                 points = [
-                    (r.rate or r.concurrency or 0, r.throughput.value, r.p50.value, r.p99.value, r)
+                    (r.rate or r.concurrency or 0, _speed(r), r.p50.value, r.p99.value, r)
                     for r in results
                     if r.contender == contender and bool(r.rate) == is_open and r.p50 and r.p99
                 ]
@@ -65,7 +65,8 @@ def plot(
             if is_open and searches:
                 axes.axhline(searches[0].p99, color="gray", linestyle=":", label="p99 to hold")
             axes.set(title="Open loop" if is_open else "Closed loop", yscale="log")
-            axes.set(xlabel="Calls a second", ylabel="Latency", xlim=(0, None))
+            calls = "Calls offered a second" if is_open else "Calls served a second"
+            axes.set(xlabel=calls, ylabel="Latency", xlim=(0, None))
             axes.xaxis.set_major_formatter(EngFormatter())
             axes.yaxis.set_major_formatter(EngFormatter("s"))
             low, high = axes.get_ylim()
@@ -75,3 +76,8 @@ def plot(
         if lines:
             figure.legend(handles=list(lines.values()), loc="outside right center", fontsize=8)
         figure.savefig(path, dpi=150)
+
+
+def _speed(result: Result) -> float:
+    """Past its capacity an open loop serves no more, so by throughput its curve would fold back."""
+    return result.rate or result.throughput.value

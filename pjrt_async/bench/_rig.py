@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 
 import anyio
@@ -48,12 +49,17 @@ class Rig:
             await self._run(series, self.plan.warmup)
 
     async def repeat(self, series: Series) -> None:
-        before = usage_of(self._executable)
-        tally = await self._run(series, self.plan.duration)
-        usage = usage_of(self._executable) - before if series.contender.name == OURS else Usage()
+        marks: list[Usage] = []
+        tally = await self._run(
+            series, self.plan.duration, lambda: marks.append(usage_of(self._executable))
+        )
+        usage = marks[1] - marks[0] if series.contender.name == OURS else Usage()
         series.add(tally, usage, peak_device_bytes(self._executable))
 
-    async def _run(self, series: Series, duration: float) -> Tally:
+    async def _run(
+        self, series: Series, duration: float, mark: Callable[[], None] = lambda: None
+    ) -> Tally:
+        """`mark` is called at each end of the time that counts."""
         tally, contender = Tally(), series.contender
         if series.rate is not None:
             duration = min(duration, MOST_ARRIVALS / series.rate)
@@ -63,9 +69,11 @@ class Rig:
                 tasks.start_soon(self._watch, tally)
                 if series.concurrency is None:
                     clients = OpenLoop(contender.call, offsets, self.most_clients, tally)
+                    mark()
                     await clients.run(span, self._grace)
+                    mark()
                 else:
-                    await closed_loop(contender.call, series.concurrency, duration, tally)
+                    await closed_loop(contender.call, series.concurrency, duration, tally, mark)
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             raise _first(group) from None

@@ -37,16 +37,23 @@ def sleeping(seconds):
     return lambda x: jax.pure_callback(sleep, x, x)
 
 
-async def test_every_call_is_counted_once(one_slot):
+async def test_every_load_is_reported(one_slot):
     exe = await one_slot.compile(add_one, X)
     report = await pa.bench.measure(exe, concurrency=[4, 1], rate=1000, **BRIEFLY)
     assert [(r.concurrency, r.rate) for r in report.results] == [(1, None), (4, None), (None, 1000)]
-    assert sum(r.succeeded for r in report.results) == exe.statistics().succeeded - FIRST_CALLS
+    uncounted = exe.statistics().succeeded - FIRST_CALLS - sum(r.succeeded for r in report.results)
+    assert uncounted >= 2 * 4  # The first calls of the four callers, in each repeat.
     assert report.results[-1].succeeded == 20
     for r in report.results:
         assert 0 < r.p50.value <= r.p90.value <= r.p99.value <= r.p999.value
         assert len(r.throughput.repeats) == len(r.p99.repeats) == 2
         assert r.peak_host_bytes > 10**7
+
+
+async def test_without_a_ramp_every_call_is_counted_once(one_slot):
+    exe = await one_slot.compile(add_one, X)
+    report = await pa.bench.measure(exe, concurrency=1, rate=1000, **BRIEFLY)
+    assert sum(r.succeeded for r in report.results) == exe.statistics().succeeded - FIRST_CALLS
 
 
 async def test_a_stalled_loop_shows_in_the_open_loop_p99(one_slot):
@@ -79,8 +86,17 @@ async def test_queue_and_device_time_add_up(one_slot):
     exe = await one_slot.compile(sleeping(lambda n: 0.005), X)
     report = await pa.bench.measure(exe, concurrency=4, duration=0.1, warmup=0, repeats=1)
     (result,) = report.results
-    assert 0.005 <= result.device_seconds <= 1 / result.throughput.value
+    assert 0.005 <= result.device_seconds < result.p999.value
     assert 0.005 < result.queue_seconds < result.p999.value
+
+
+@on_asyncio
+async def test_each_callers_first_call_is_left_out(one_slot):
+    exe = await one_slot.compile(sleeping(lambda n: 0.005), X)
+    report = await pa.bench.measure(exe, concurrency=16, duration=0.001, warmup=0, repeats=1)
+    (result,) = report.results
+    assert result.succeeded == 16
+    assert exe.statistics().succeeded >= FIRST_CALLS + 2 * 16
 
 
 @on_asyncio
@@ -167,7 +183,7 @@ async def served_by_all(exe, *args, baseline=True):
     assert [r.contender for r in report.results] == ["pjrt_async", "blocking", "to_thread"]
     assert [r.first_error for r in report.results] == [None] * 3
     assert all(r.succeeded for r in report.results)
-    assert report.results[0].succeeded == exe.statistics().succeeded - FIRST_CALLS
+    assert report.results[0].succeeded < exe.statistics().succeeded - FIRST_CALLS
     return report
 
 

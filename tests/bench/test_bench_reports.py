@@ -193,3 +193,12 @@ def test_names_stay_text_in_plots(report, tmp_path):
     named(report, NAME).plot(tmp_path / "plot.svg")
     text = "".join(xml.etree.ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert all(part in text for part in (NAME, "Open loop", "Closed loop", "to_thread, p99"))
+
+
+def test_an_open_loop_is_plotted_against_the_offered_rate(report, tmp_path):
+    pytest.importorskip("matplotlib")
+    first = next(result for result in report.results if result.rate)
+    saturated = [replace(first, rate=r, throughput=Figure(90, (90,))) for r in (100, 900_000)]
+    replace(report, results=tuple(saturated)).plot(tmp_path / "plot.svg")
+    texts = set(xml.etree.ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert {"Calls offered a second", "800 k"} <= texts
