@@ -70,7 +70,7 @@ def seeded(tensors: Sequence[_Type]) -> Inputs:
 
 
 def examples(path: pathlib.Path, num_replicas: int) -> list[_Array]:
-    """One replica's arguments, for a function that has no types of its own."""
+    """One replica's arguments, for a program that leaves their types or shapes open."""
     arrays = load(path, "--inputs")
     if any(re.fullmatch(_BY_REPLICA, name) for name in arrays):
         return [arrays[name] for name in in_order([n for n in arrays if n.startswith("in_0_")])]
@@ -78,10 +78,8 @@ def examples(path: pathlib.Path, num_replicas: int) -> list[_Array]:
     return [x[0] if num_replicas > 1 and x.ndim and len(x) else x for x in found]
 
 
-def read(
-    path: pathlib.Path, tensors: Sequence[_Type], num_replicas: int, flag: str = "--inputs"
-) -> Inputs:
-    arrays = load(path, flag)
+def read(path: pathlib.Path, tensors: Sequence[_Type], num_replicas: int) -> Inputs:
+    arrays = load(path, "--inputs")
     by_replica = any(re.fullmatch(_BY_REPLICA, name) for name in arrays)
     if by_replica:
         groups = [[f"in_{r}_{i}" for r in range(num_replicas)] for i in range(len(tensors))]
@@ -89,17 +87,18 @@ def read(
         found = [name for name in arrays if not name.startswith("out_")]
         if set(found) != set(expected):
             raise InvalidArgument(
-                f"{flag}: expected the arrays {expected} for --replicas {num_replicas}, got {found}"
+                f"--inputs: expected the arrays {expected} for --replicas {num_replicas}, "
+                f"got {found}"
             )
     else:
         groups = [[name] for name in in_order(list(arrays))]
         if len(groups) != len(tensors):
-            raise InvalidArgument(f"{flag}: expected {len(tensors)} array(s), got {list(arrays)}")
+            raise InvalidArgument(f"--inputs: expected {len(tensors)} array(s), got {list(arrays)}")
 
     def join(group: list[str], tensor: _Type) -> _Array:
-        parts = [_restored(arrays[name], tensor.dtype) for name in group]
+        parts = [restored(arrays[name], tensor.dtype) for name in group]
         if len({(part.shape, part.dtype) for part in parts}) > 1:
-            raise InvalidArgument(f"{flag}: expected one shape and dtype in {group}, got several")
+            raise InvalidArgument(f"--inputs: expected one shape and dtype in {group}, got several")
         return np.stack(parts) if len(parts) > 1 else parts[0]
 
     sources = [f"from {', '.join(map(repr, group))}" for group in groups]
@@ -149,7 +148,7 @@ def in_order(names: list[str]) -> list[str]:
     return names
 
 
-def _restored(array: _Array, dtype: np.dtype[Any]) -> _Array:
+def restored(array: _Array, dtype: np.dtype[Any]) -> _Array:
     """A file has no name for types such as bfloat16: they come as raw bytes, or widened."""
     if _is_numpys_own(dtype):
         return array

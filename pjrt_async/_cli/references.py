@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import operator
 import os
@@ -16,6 +17,25 @@ from .._errors import InvalidArgument
 def is_reference(text: str) -> bool:
     """A file of that very name wins."""
     return bool(re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", text)) and not os.path.exists(text)
+
+
+def refuse_unnamed(flag: str, text: str) -> None:
+    """Python would otherwise be reported as a bad program, or as bad weights."""
+    where = text.removesuffix(":")
+    if not where.endswith(".py") or "://" in where:
+        return
+    try:
+        body = ast.parse(pathlib.Path(where).read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        body = []  # Importing it will say why.
+    names = [node.name for node in body if isinstance(node, ast.FunctionDef)]
+    assigned = (target for node in body if isinstance(node, ast.Assign) for target in node.targets)
+    names += [target.id for target in assigned if isinstance(target, ast.Name)]
+    public = ", ".join(dict.fromkeys(name for name in names if not name.startswith("_")))
+    raise InvalidArgument(
+        f"{flag}: expected {where}:NAME, got {text} with no name"
+        + (f"; it defines {public}" if public else "")
+    )
 
 
 def resolve(flag: str, text: str) -> Any:

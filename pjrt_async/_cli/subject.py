@@ -18,10 +18,10 @@ from .._assignment import Device
 from .._batching import Batching
 from .._errors import CompileError, InvalidArgument, checked_int
 from .._options import BuildOptions
-from .._programs.container import Reader, looks_saved
 from .._programs.files import Location
 from .._programs.sources import is_function
 from . import references
+from .declared import Declared, declared_by
 from .values import ARRAY_TYPE, BUCKETS, INTEGER, INTEGERS, SECONDS
 from .weights import weights_for
 
@@ -33,13 +33,15 @@ _FLAGS = (
         "--arg",
         "types",
         multiple=True,
-        help="The type of an argument, such as float32[8,128]; once for each. A function needs "
-        "this or --inputs.",
+        help="The type of an argument, such as f32[8,128]; once for each. A function, or a program "
+        "with open shapes, needs this or --inputs.",
         **ARRAY_TYPE,
     ),
     click.option("--inputs", metavar="FILE.npz", help="The arguments.  [default: seeded ones]"),
     click.option(
-        "--weights", metavar="FILE.npz|MODULE:NAME", help="A first argument that stays on devices."
+        "--weights",
+        metavar="FILE|MODULE:NAME",
+        help="A first argument that stays on devices. The file is .npz or .safetensors.",
     ),
     click.option("--replicas", default="1", help="Copies, each with its own data.", **INTEGER),
     click.option("--partitions", default="1", help="Devices that share one copy.", **INTEGER),
@@ -97,27 +99,31 @@ class Subject:
             num_partitions=checked_int("--partitions", self.partitions, least=1),
         )
         _npz.check_fit("--arg", self.types)
-        saved = None
         if references.is_reference(self.program):
             source = references.resolve("PROGRAM", self.program)
         else:
+            references.refuse_unnamed("PROGRAM", self.program)
             source = Location(self.program, "PROGRAM")
-            if source.data is not None and looks_saved(source.data):
-                saved = Reader("PROGRAM", source.data)
-        traced, batching = is_function(source), self._batching()
-        examples = self.types or (self._types_of_inputs(batching) if traced else ())
+        traced, batching, declared = is_function(source), self._batching(), declared_by(source)
+        examples = self.types or self._types_of_inputs(declared, batching)
         if batching is not None:
             _npz.check_fit("--batch-sizes", [_in_largest_batch(x, batching) for x in examples])
-        weights = weights_for(self.weights, saved, traced)
+        weights = weights_for(self.weights, declared, traced)
         try:
             return await runtime.compile(
                 source, *examples, options=options, weights=weights, batching=batching, **settings
             )
-        except CompileError as error:
-            if not traced or examples:
+        except (CompileError, InvalidArgument) as error:
+            if examples:
                 raise
-            hint = "a function needs its arguments' types, such as --arg 'float32[8,128]'"
-            raise InvalidArgument(f"{hint}: {error}") from None
+            if traced and isinstance(error, CompileError):
+                need = "a function needs its arguments' types"
+            elif declared.takes_examples and str(error).startswith("examples:"):
+                need = "the program leaves shapes open"
+            else:
+                raise
+            hint = "give --inputs, or an --arg such as 'f32[8,128]' for each"
+            raise InvalidArgument(f"{need}; {hint}: {error}") from None
 
     def arguments(self, executable: Executable) -> _npz.Inputs:
         """The leaves of one call."""
@@ -138,10 +144,20 @@ class Subject:
         except InvalidArgument as error:
             raise InvalidArgument(f"--batch-sizes, --max-wait or --pad-to: {error}") from None
 
-    def _types_of_inputs(self, batching: Batching | None) -> list[Any]:
-        if self.inputs is None:
+    def _types_of_inputs(self, declared: Declared, batching: Batching | None) -> list[Any]:
+        if self.inputs is None or not declared.takes_examples:
             return []
-        return _npz.examples(pathlib.Path(self.inputs), 1 if batching else self.replicas)
+        arrays = _npz.examples(pathlib.Path(self.inputs), 1 if batching else self.replicas)
+        if not 0 < len(arrays) <= len(declared.types):
+            return arrays
+        # The file gives only open shapes: it has no name for bfloat16, and holds keys as words.
+        return [
+            jax.ShapeDtypeStruct(
+                array.shape if None in shape else shape,
+                jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True),
+            )
+            for array, (shape, dtype) in zip(arrays, declared.types[-len(arrays) :], strict=True)
+        ]
 
 
 def _in_largest_batch(example: Any, batching: Batching) -> jax.ShapeDtypeStruct:

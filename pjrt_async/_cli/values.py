@@ -8,13 +8,16 @@ from typing import Any
 
 import click
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._errors import unexpected
+from .dtypes import dtype_named
 
 _DIVISORS = {"us": 1e6, "ms": 1e3, "s": 1}
 _MOST_AXES = 32
+# A layout may follow, as in f32[2,32]{1,0}. That is the program's business.
+_XLA_TYPE = re.compile(r"(?P<dtype>\w+)\[(?P<shape>[\d, ]*)\](?:\{[^{}]*\})?")
+_MLIR_TYPE = re.compile(r"tensor<(?P<shape>(?:\d+x)*)(?P<dtype>.+)>")
 
 
 def spelled(metavar: str, expected: str, parse: Callable[[str], Any]) -> dict[str, Any]:
@@ -65,13 +68,12 @@ def _buckets(text: str) -> tuple[int, list[int]]:
 
 
 def _array_type(text: str) -> jax.ShapeDtypeStruct:
-    if not (match := re.fullmatch(r"(\w+)\[([\d, ]*)\]", text)):
+    if not (match := _XLA_TYPE.fullmatch(text) or _MLIR_TYPE.fullmatch(text)):
         raise ValueError(text)
-    scalar = getattr(jnp, match[1]) if match[1] in dir(jnp) else None
-    shape = _integers(match[2]) if match[2].strip() else []
-    if not isinstance(scalar, type(jnp.float32)) or len(shape) > _MOST_AXES:
+    lengths = match["shape"].replace("x", ",").removesuffix(",")
+    dtype, shape = dtype_named(match["dtype"]), _integers(lengths) if lengths.strip() else []
+    if len(shape) > _MOST_AXES:
         raise ValueError(text)
-    dtype = np.dtype(scalar)
     np.broadcast_to(np.zeros((), dtype), shape)  # Raises if no array can be so large.
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
@@ -83,4 +85,4 @@ SECONDS = spelled("TIME", "a time, such as 0.5, 2s, 20ms or 500us", _seconds)
 FRACTION = spelled("FRACTION", "a fraction, such as 0.05 or 5%", _fraction)
 BOUNDS = spelled("N[-N]", "a count or a range, such as 5 or 5-15", _bounds)
 BUCKETS = spelled("AXIS=N,N,...", "an axis and its buckets, such as 1=16,32,64", _buckets)
-ARRAY_TYPE = spelled("TYPE", "a dtype and a shape, such as float32[8,128]", _array_type)
+ARRAY_TYPE = spelled("TYPE", "a dtype and a shape, such as f32[8,128]", _array_type)

@@ -3,30 +3,91 @@
 from __future__ import annotations
 
 import pathlib
+import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import safetensors
 
 from .. import _npz
+from .._errors import InvalidArgument
 from .._programs import trees
-from .._programs.container import Reader
 from . import references
+from .declared import Declared
+from .dtypes import dtype_named
+
+_SAFETENSORS = ".safetensors"
 
 
-def weights_for(given: str | None, saved: Reader | None, is_function: bool) -> Any:
+def weights_for(given: str | None, declared: Declared, is_function: bool) -> Any:
     """What `--weights` names. A saved executable that needs some and has none gets seeded ones."""
-    if given is not None and references.is_reference(given):
-        return references.resolve("--weights", given)
-    if saved is not None and (given or saved.manifest.get("batching", {}).get("has_weights")):
-        structure, types = _weight_types(saved.manifest["programs"])
-        if given is None:
+    structure, dtypes = declared.first, [dtype for _, dtype in declared.types]
+    if (saved := declared.saved) is not None:
+        with saved.reading_manifest():
+            structure, types = _weight_types(saved.manifest["programs"])
+            dtypes = [type_.dtype for type_ in types]
+            needs_some = saved.manifest.get("batching", {}).get("has_weights")
+        if given is None and needs_some:
             return structure.unflatten(_npz.seeded(types).arrays)
-        return structure.unflatten(_npz.read(pathlib.Path(given), types, 1, "--weights").arrays)
     if given is None:
         return None
-    arrays = _npz.load(pathlib.Path(given), "--weights")
-    return arrays if is_function else [arrays[name] for name in _npz.in_order(list(arrays))]
+    if references.is_reference(given):
+        return references.resolve("--weights", given)
+    references.refuse_unnamed("--weights", given)
+    path = pathlib.Path(given)
+    has_order = path.suffix.lower() != _SAFETENSORS
+    arrays = _npz.load(path, "--weights") if has_order else _load_safetensors(path)
+    if is_function:
+        return arrays
+    is_array = structure is None or jax.tree_util.treedef_is_leaf(structure)
+    leaves = [
+        arrays[n] for n in _in_order(list(arrays), None if is_array else structure, has_order)
+    ]
+    leaves[: len(dtypes)] = map(_npz.restored, leaves, dtypes)
+    return leaves if is_array else structure.unflatten(leaves)
+
+
+def _load_safetensors(path: pathlib.Path) -> dict[str, Any]:
+    try:  # Not through its numpy loader, which lacks float8.
+        return {
+            name: np.frombuffer(each["data"], dtype_named(each["dtype"])).reshape(each["shape"])
+            for name, each in safetensors.deserialize(path.read_bytes())
+        }
+    except OSError as error:
+        raise InvalidArgument(f"--weights: cannot read {path}: {error.strerror}") from None
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise InvalidArgument(
+            f"--weights: expected a safetensors file, got {path}: {error}"
+        ) from None
+
+
+def _in_order(names: list[str], structure: Any, has_order: bool) -> list[str]:
+    """A file's names, in the order of the program's leaves."""
+    if structure is not None:
+        leaves = jax.tree.leaves_with_path(structure.unflatten([0] * structure.num_leaves))
+        for separator in "./":
+            own = [jax.tree_util.keystr(p, simple=True, separator=separator) for p, _ in leaves]
+            if sorted(own) == sorted(names):
+                return own
+        has_names = any(not name.replace("/", "").isdigit() for name in own)
+        if len(own) != len(names) or (has_names and not has_order):
+            raise InvalidArgument(
+                f"--weights: expected the program's {len(own)} array(s), got {len(names)}, which "
+                f"lack {sorted(set(own) - set(names))} and add {sorted(set(names) - set(own))}"
+            )
+    if has_order:
+        return _npz.in_order(names)
+    by_name = _npz.in_order(sorted(names))  # As JAX flattens a dict.
+    by_number = sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    for one, other in zip(by_name, by_number, strict=True):
+        if one != other:
+            raise InvalidArgument(
+                f"--weights: expected names in one clear order, as the program's arguments have "
+                f"none, got {one!r} and {other!r}; pad the numbers with zeros, or use an .npz file"
+            )
+    return by_name
 
 
 def _weight_types(programs: list[dict[str, Any]]) -> tuple[Any, list[jax.ShapeDtypeStruct]]:

@@ -71,6 +71,20 @@ def signature(module: Module) -> tuple[list[TensorType], list[TensorType]]:
     )
 
 
+def declared_arguments(module: Module) -> list[tuple[tuple[int | None, ...], np.dtype[Any]]]:
+    """The entry's leaves, with None for each open length. An open rank counts as one such."""
+    module = _innermost(module)
+    found = []
+    with module.context, ir.Location.unknown():
+        for i, type_ in enumerate(_leaves(modules.type_of(_entry_function(module)).inputs)):
+            is_open = _is_open(type_)
+            fixed = ir.RankedTensorType.get([], type_.element_type) if is_open else type_
+            _, dtype = tensor_type(f"argument {i}", fixed)
+            lengths = type_.shape if type_.has_rank else [-1]
+            found.append((tuple(None if n < 0 else n for n in lengths), dtype))
+    return found
+
+
 def donated(module: Module) -> set[int]:
     attributes = modules.attributes_of(modules.functions(module)["main"], "arg_attrs", 0)
     return {

@@ -59,8 +59,8 @@ def _refinable(module: Module) -> Module:
                 value.set_type(_unbounded(value.type))
             if op.name == "func.func":
                 type_ = modules.type_of(op)
-                sides = [list(map(_unbounded, side)) for side in (type_.inputs, type_.results)]
-                op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))
+                ins, outs = (list(map(_unbounded, side)) for side in (type_.inputs, type_.results))
+                op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(ins, outs))
     module.operation.verify()  # The pass would only say that it cannot parse the module.
     return module
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cli_support import invoke
+from safetensors.numpy import save_file
 from support import ADD, CASES, SUM_OF_TWO_REPLICAS, X, build, needs_cases, python, same
 
 import pjrt_async as pa
@@ -76,7 +77,11 @@ def test_a_shared_case(cli, tmp_path):
         ("support:absent", "expected a name that support has, got 'absent'"),
         ("support:add_one", "a function needs its arguments' types"),
         ("support:PATIENCE", "expected a function"),
-        ("support:add_one --arg f32[4]", "--arg: expected a dtype and a shape"),
+        ("support:add_one --arg f33[4]", "--arg: expected a dtype and a shape"),
+        ("support:add_one --arg f32[<=4]", "--arg: expected a dtype and a shape"),
+        ("support:add_one --arg tensor<?xf32>", "--arg: expected a dtype and a shape"),
+        ("absent.py", "PROGRAM: expected absent.py:NAME"),
+        ("subtract.mlir --weights absent.safetensors", "--weights: cannot read absent.safe"),
         ("support:add_one --arg int8[9999999,9999999]", "--arg: expected arrays that fit"),
         ("support:add_one --arg int8[1] --batch-sizes 1,99999999999999", "arrays that fit"),
         ("support:add_one --arg int8[1] --max-wait 1ms", "need --batch-sizes"),
@@ -100,10 +105,16 @@ def test_inspect_and_run_a_saved_function(cli, tmp_path, one_slot):
     done = invoke("inspect", "draw.pjrt", "--json")
     facts = json.loads(done.stdout)
     assert (facts["name"], facts["fingerprint"]) == ("draw", exe.fingerprint)
-    assert facts["inputs"][1] == {"shape": [4], "dtype": "float32", "donated": True}
+    assert facts["inputs"][1] == {
+        "shape": [4],
+        "dtype": "float32",
+        "donated": True,
+        "name": "tree['x']",
+        "sharding": None,
+    }
     assert facts["outputs"] == [
-        {"shape": [], "dtype": "key<fry>"},
-        {"shape": [4], "dtype": "float32"},
+        {"shape": [], "dtype": "key<fry>", "sharding": None},
+        {"shape": [4], "dtype": "float32", "sharding": None},
     ]
     assert facts["cost_analysis"]["flops"] == exe.cost_analysis()["flops"]
     assert facts["memory_analysis"]["argument_size_in_bytes"] == 24
@@ -120,6 +131,70 @@ def test_a_function_in_a_file(cli, tmp_path):
     for weights, result in [("w.npz", X * 2), ("models/scaling.py:WEIGHTS", X * 3)]:
         done = cli("models/scaling.py:scale", "--inputs", "x.npz", "--weights", weights)
         assert f"result 0: float32[4]\n{result}" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("spelling", "meant"),
+    [
+        ("f32[2,32]", "float32[2,32]"),
+        ("bf16[2, 3]{1,0:T(8,128)}", "bfloat16[2,3]"),
+        ("pred[]", "bool[]"),
+        ("s8[1]", "int8[1]"),
+        ("i32[1]", "int32[1]"),
+        ("u16[1]", "uint16[1]"),
+        ("c64[1]", "complex64[1]"),
+        ("f8e4m3fn[1]", "float8_e4m3fn[1]"),
+        ("tensor<2x3xui8>", "uint8[2,3]"),
+        ("tensor<i1>", "bool[]"),
+        ("tensor<2xcomplex<f32>>", "complex64[2]"),
+        ("tensor<2xf8E5M2>", "float8_e5m2[2]"),
+    ],
+)
+def test_types_as_the_compilers_print_them(cli, spelling, meant):
+    assert f"argument 0: {meant}, seeded" in cli("jax.numpy:copy", "--arg", spelling).stdout
+
+
+@pytest.mark.parametrize("arguments", ["net.py", "net.py:", "subtract.mlir --weights net.py"])
+def test_a_python_file_needs_a_name(cli, tmp_path, arguments):
+    (tmp_path / "net.py").write_text("def _part(): ...\ndef forward(x): ...\nW = 1\nraise OSError")
+    error = cli(*arguments.split()).stderr
+    assert "expected net.py:NAME" in error
+    assert error.endswith("it defines forward, W\n")
+
+
+@pytest.mark.parametrize("form", ["serialize", "mlir_module"])
+@pytest.mark.parametrize("flags", [[], ["--batch-sizes", "2,8"]])
+def test_inputs_fix_open_shapes(cli, tmp_path, form, flags):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows"), jnp.bfloat16)
+    program = getattr(jax.export.export(jax.jit(lambda w, x: w * x))(np.float32(0), rows), form)()
+    (tmp_path / "open").write_bytes(program.encode() if isinstance(program, str) else program)
+    np.savez("w.npz", np.float32(2))
+    np.savez("x.npz", X[:3].astype(jnp.bfloat16))
+    done = cli("open", "--weights", "w.npz", "--inputs", "x.npz", *flags)
+    assert "result 0: float32[3]\n[0. 2. 4.]" in done.stdout, done.stderr
+    assert "leaves shapes open; give --inputs" in cli("open").stderr
+
+
+def test_inputs_keep_the_fixed_types_beside_open_ones(cli, tmp_path):
+    key, rows = jax.random.key(0), jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), X.dtype)
+    exported = jax.export.export(jax.jit(lambda k, x: x + jax.random.normal(k)))(key, rows)
+    (tmp_path / "noise").write_bytes(exported.serialize())
+    np.savez("x.npz", jax.random.key_data(key), X)
+    done = cli("noise", "--inputs", "x.npz", "--output", "out.npz")
+    assert saved("out.npz") == {"out_0": exported.call(key, X).tolist()}, done.stderr
+
+
+def test_inspect_shows_names_and_shardings(cli, tmp_path, rt):
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
+    split = jax.jit(lambda tokens: tokens + 1, in_shardings=rows, out_shardings=rows)
+    (tmp_path / "split.pjrt").write_bytes(build(rt, split, X).serialize())
+    how = f"{rows.spec} over (rows=2), float32[2] on each device"
+    lines = invoke("inspect", "split.pjrt").stdout.splitlines()
+    assert f"argument 0: float32[4], named tokens, {how}" in lines
+    assert f"result 0: float32[4], {how}" in lines
+    facts = json.loads(invoke("inspect", "sum.mlir", "--replicas", 2, "--json").stdout)
+    assert facts["inputs"][0]["name"] is None
+    assert facts["inputs"][0]["sharding"]["shard_shape"] == [1, 2]
 
 
 def test_a_file_with_the_name_of_another_module_is_refused(cli, tmp_path):
@@ -146,7 +221,7 @@ def test_a_saved_batched_executable(cli, tmp_path, rt, replicas):
     (tmp_path / "scale.pjrt").write_bytes(exe.serialize())
     facts = json.loads(invoke("inspect", "scale.pjrt", "--json").stdout)
     assert (facts["batching"]["sizes"], facts["batching"]["pad_to"]) == ([2, 4], {"1": [4, 8]})
-    assert facts["weights"] == [{"shape": [1], "dtype": "float32"}]
+    assert [(w["name"], w["shape"]) for w in facts["weights"]] == [("weights['w']", [1])]
     assert facts["inputs"][0]["shape"] == facts["outputs"][0]["shape"] == [4, 8]
     assert "batching sizes: (2, 4)" in invoke("inspect", "scale.pjrt").stdout
 
@@ -167,6 +242,49 @@ def test_a_saved_batched_program_with_several_flat_weights(cli, tmp_path, one_sl
     np.savez("ones.npz", np.ones((1, 4), np.float32))
     done = cli("affine.pjrt", "--weights", "long.npz", "--inputs", "ones.npz")
     assert "[[0. 2. 4. 6.]]" in done.stdout, done.stderr
+
+
+def affine(weights, x):
+    return weights["scale"] * x + weights["bias"]
+
+
+AFFINE = {"scale": np.array(2, jnp.bfloat16), "bias": np.array(1, np.float32)}
+
+
+@pytest.mark.parametrize("program", ["test_cli:affine", "saved", "exported", "affine.mlir"])
+def test_safetensors_weights(cli, tmp_path, one_slot, program):
+    exported = jax.export.export(jax.jit(affine))(AFFINE, X)
+    (tmp_path / "saved").write_bytes(build(one_slot, affine, X, weights=AFFINE).serialize())
+    (tmp_path / "exported").write_bytes(exported.serialize())
+    (tmp_path / "affine.mlir").write_text(exported.mlir_module())
+    save_file(AFFINE, "w.safetensors")
+    np.savez("x.npz", X)
+    done = cli(program, "--weights", "w.safetensors", "--inputs", "x.npz")
+    assert "[1. 3. 5. 7.]" in done.stdout, done.stderr
+
+
+def test_weights_go_by_their_paths(cli, tmp_path, one_slot):
+    tree = {"layers": [dict.fromkeys(AFFINE, np.float32(0))]}
+    exe = build(one_slot, lambda w, x: affine(w["layers"][0], x), X, weights=tree)
+    (tmp_path / "saved").write_bytes(exe.serialize())
+    np.savez("x.npz", X)
+    np.savez("w.npz", **{"layers/0/scale": np.float32(2), "layers/0/bias": np.float32(1)})
+    assert "[1. 3. 5. 7.]" in cli("saved", "--weights", "w.npz", "--inputs", "x.npz").stdout
+    save_file({"a": X[:1], "layers.0.bias": X[:1]}, "w.safetensors")
+    assert "and add ['a" in cli("saved", "--weights", "w.safetensors").stderr
+
+
+def test_float8_weights(cli):
+    save_file({"w": X.astype(jnp.float8_e4m3fn)}, "w.safetensors")
+    done = cli("jax.tree:leaves", "--weights", "w.safetensors")
+    assert "result 0: float8_e4m3fn[4]\n[0 1 2 3]" in done.stdout, done.stderr
+
+
+def test_safetensors_that_are_cut_or_in_no_clear_order(cli, tmp_path):
+    save_file({"h.2.w": X[:2], "h.10.w": X[:2]}, path := tmp_path / "w.safetensors")
+    assert "got 'h.10.w' and 'h.2.w'" in cli("subtract.mlir", "--weights", path).stderr
+    path.write_bytes(path.read_bytes()[:-1])
+    assert "expected a safetensors file" in cli("subtract.mlir", "--weights", path).stderr
 
 
 def read(path, count=2, replicas=1, dtype=np.float32):
