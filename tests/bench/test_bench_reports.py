@@ -195,6 +195,7 @@ def test_names_stay_text_in_plots(report, tmp_path):
     assert all(part in text for part in (NAME, "Open loop", "Closed loop", "to_thread, p99"))
 
 
+@pytest.mark.slow  # matplotlib asks a child process for the fonts.
 def test_an_open_loop_is_plotted_against_the_offered_rate(report, tmp_path):
     pytest.importorskip("matplotlib")
     first = next(result for result in report.results if result.rate)
