@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 from .._pjrt.executables import cpu_dispatches_asynchronously
 from .._programs import Program
@@ -29,12 +28,6 @@ _FLOPS_A_TRANSCENDENTAL = 16
 # XLA:CPU runs a program of under 1,000 flops on the launching thread, however long it takes.
 _SURELY_DISPATCHED_FLOPS = 1e4
 
-# The library calls that their shapes bound. Not the SVD, which on jaxlib 0.10 never returns from a
-# matrix with an infinity, nor general eigenvalues, which iterate in the same way.
-_BOUNDED_CALL = re.compile(
-    r"TopK|lapack_[sdcz]"
-    r"(trsm|getrf|potrf|geqrf|geqp3|orgqr|ungqr|ormqr|unmqr|syevd|heevd|gehrd|sytrd|hetrd|gtsv)_ffi"
-)
 _HOST_TRANSFERS = {"infeed", "outfeed", "recv", "send"}
 
 
@@ -46,24 +39,24 @@ class Speed:
     """
 
     def __init__(self, program: Program) -> None:
-        loaded, opcodes = program.loaded, program.opcodes
+        loaded, opcodes, platform = program.loaded, program.opcodes, program.loaded.platform
         has_any = not opcodes.isdisjoint({"while", "custom-call"})
         trips, calls = loaded.control_flow() if has_any else ([], frozenset())
         self.is_pure = (
             bool(program.results)
             and not program.num_tokens
             and opcodes.isdisjoint(_HOST_TRANSFERS)
-            and all(map(_BOUNDED_CALL.fullmatch, calls))
+            and all(map(platform.bounded_calls.fullmatch, calls))
         )
         could_be_bounded = self.is_pure and None not in trips and not loaded.is_global
-        cost = loaded.cost() if could_be_bounded else {}
+        cost = loaded.cost() if could_be_bounded and platform.cost_bounds_a_launch else {}
         # A cost counts each loop's body once, and the dearest branch of each conditional.
         small = not calls and _is_small(cost, math.prod(count or 1 for count in trips))
         # The fastest run says nothing of the other branches.
         self.bounded = could_be_bounded and (small or "conditional" not in opcodes)
         # A measurement above this has waited for something else, or says nothing of the next run.
         self.ceiling = 0.0 if not self.bounded else SHORT_SECONDS if small else math.inf
-        self._can_dispatch = loaded.devices[0].platform != "cpu" or (
+        self._can_dispatch = not platform.cost_bounds_a_launch or (
             cpu_dispatches_asynchronously() and cost.get("flops", 0) >= _SURELY_DISPATCHED_FLOPS
         )
         arrays = (len(program.parameters) + len(program.results)) * len(loaded.devices)

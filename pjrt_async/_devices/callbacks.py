@@ -26,7 +26,10 @@ _MOST_ZEROS = 10_000
 
 class CallbackGuard:
     def __init__(self, loaded: Loaded) -> None:
-        guarded = [functools.partial(self._call, each) for each in loaded.host_callbacks]
+        guarded = [
+            functools.partial(self._call, each) if callable(each) else each
+            for each in loaded.host_callbacks
+        ]
         self.loaded = dataclasses.replace(loaded, host_callbacks=guarded).reloaded()
         self._lock = threading.Lock()  # A callback cannot tell which launch it is part of.
         self._error: BaseException | None = None
@@ -35,7 +38,12 @@ class CallbackGuard:
     @classmethod
     def of(cls, loaded: Loaded) -> CallbackGuard | None:
         # Other processes would take a result computed from zeros for a good one.
-        wanted = loaded.host_callbacks and not loaded.is_global and loaded.can_be_copied()
+        # On a TPU the callbacks are capsules for sending and receiving, which cannot be wrapped.
+        wanted = (
+            any(map(callable, loaded.host_callbacks))
+            and not loaded.is_global
+            and loaded.can_be_copied()
+        )
         return cls(loaded) if wanted else None
 
     def run(self, launch: Callable[[], T]) -> T:

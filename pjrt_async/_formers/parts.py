@@ -19,6 +19,7 @@ from .._futures import Callbacks, Outcome, Promise, run_all
 from .._pjrt import arrays
 from .._pjrt.arrays import Array
 from .._pjrt.debugging import refuse_forbidden
+from .._programs import helpers
 from .._scheduler import RUNNING
 
 _Part = tuple[Outcome[Any], list[Array]]
@@ -34,10 +35,7 @@ class PartsFormer:
         self.workers = workers
         shapes = [program.part_shape(tensor) for tensor in program.results]
         self.type = result_type(None, program.results, shapes)
-        # Only on XLA:CPU can a device keep its replica and partition id when it runs alone.
-        self.runs_alone = not program.communicates and (
-            not program.reads_own_id or program.loaded.devices[0].platform == "cpu"
-        )
+        self.runs_alone = helpers.runs_alone(program)
         self.lacking = [collections.OrderedDict[PartsJob, None]() for _ in self._gang]
         self._variant, self._signature = variant, signature
 

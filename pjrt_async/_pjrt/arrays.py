@@ -19,6 +19,7 @@ from jax.sharding import Sharding
 from jaxlib import _jax
 
 from .._assignment import Device, addressable, nearest
+from . import platforms
 
 Array: TypeAlias = Any
 Aval: TypeAlias = Any
@@ -124,7 +125,7 @@ def move(array: Array, sharding: Sharding, *, copy: bool = False) -> Array:
     # jaxlib 0.10 copies the bytes of a transposed array and forgets that they are.
     shard_shape = array.sharding.shard_shape(array.shape)
     usual = default_layout(shard_shape, array.dtype, devices_in_order(array.sharding))
-    if layout_of(array) != usual:
+    if not has_layout(array, usual):
         array = with_layout(array, usual)
     with _unguarded(), jax.enable_x64(True):  # Without x64, 64-bit values are narrowed on the way.
         return jax.device_put(array, sharding, may_alias=False if copy else None)
@@ -173,9 +174,15 @@ def layout_of(array: Array) -> DeviceLayout:
     return array._pjrt_layout
 
 
-def default_layout(shape: Shape, dtype: Any, devices: tuple[Device, ...]) -> DeviceLayout:
+def has_layout(array: Array, layout: DeviceLayout | None) -> bool:
+    """A back end that does not tell of layouts has only one."""
+    own = None if layout is None else platforms.ask(array, "_pjrt_layout")
+    return own is None or bool(own == layout)
+
+
+def default_layout(shape: Shape, dtype: Any, devices: tuple[Device, ...]) -> DeviceLayout | None:
     device = nearest(devices)
-    return device.client.get_default_layout(dtype, shape, device)
+    return platforms.ask(device.client, "get_default_layout", dtype, shape, device)
 
 
 def with_layout(array: Array, layout: DeviceLayout) -> Array:

@@ -19,9 +19,9 @@ from jaxlib import _jax, xla_client
 from jaxlib.mlir import ir
 
 from .._assignment import Device
-from .._errors import InvalidArgument
+from .._errors import CompileError, InvalidArgument
 from .._options import BuildOptions, layout_for_each, require_partitioner, settings_of
-from . import modules
+from . import modules, platforms
 from .executables import Loaded, compile_options
 
 # These have no attribute in Python. Each is a CompileOptionsProto whose field 3, the build options,
@@ -44,8 +44,23 @@ class Recipe:
 
     @classmethod
     def of_compiled(cls, loaded: Loaded, options: BuildOptions) -> Recipe:
-        digest = hashlib.sha256(loaded.canonical_text().encode()).hexdigest()
+        digest = hashlib.sha256(loaded.identity()).hexdigest()
         return cls(None, digest, options, ([], []))
+
+    def compile_on(
+        self,
+        name: str,
+        num_tokens: int,
+        xla_replicas: int,
+        devices: tuple[Device, ...],
+        host_callbacks: Sequence[Any],
+    ) -> Loaded:
+        assert self.module is not None
+        module = modules.parse(self.module)
+        with module.context:
+            module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
+        settings = self.options, num_tokens, self.open_shardings, host_callbacks
+        return compile_module(module, devices, xla_replicas, *settings)[0]
 
 
 class _Shared:
@@ -78,7 +93,9 @@ class Compiler:
         bytecode = modules.anonymous_bytecode(module)
         self.recipe = Recipe(bytecode, hashlib.sha256(bytecode).hexdigest(), options, ([], []))
         self._settings = json.dumps(xla_settings(options))
+        self._num_tokens = num_tokens
         with module.context:
+            self._name = ir.StringAttr(module.operation.attributes["sym_name"]).value
             if options.result_layout is not None:
                 _set_result_layouts(module, options, num_tokens)
             if xla_settings(options).keys() - {"debug_options"}:
@@ -99,7 +116,7 @@ class Compiler:
     ) -> Any:
         options = self._amended(compile_options)
         key = (
-            (self.recipe.digest, str(module.operation.attributes["sym_name"]), self._settings),
+            (self.recipe.digest, self._name, self._settings),
             (options.SerializeAsString(), *executable_devices, *map(id, host_callbacks)),
         )
         with _shared_lock:
@@ -118,8 +135,14 @@ class Compiler:
         return native
 
     def loaded(self, native: Any, devices: tuple[Device, ...], xla_replicas: int) -> Loaded:
-        flags = self.recipe.options.debug_options or {}
-        return Loaded(native, devices, xla_replicas, (), self._cached, flags, self._shared)
+        recipe, flags = self.recipe, self.recipe.options.debug_options or {}
+        again = functools.partial(recipe.compile_on, self._name, self._num_tokens, xla_replicas)
+        loaded = Loaded(native, devices, xla_replicas, (), self._cached, flags, self._shared, again)
+        # Only the optimised program says which arguments XLA then consumes.
+        if recipe.options.alias_passthrough_params and loaded.hlo_modules() is None:
+            user = "alias_passthrough_params"
+            raise platforms.lacks(devices[0], "HLO modules", user, CompileError)
+        return loaded
 
     def _amended(self, given: Any) -> Any:
         wanted = self.recipe.options
@@ -151,6 +174,7 @@ def compile_module(
     options: BuildOptions,
     num_tokens: int = 0,
     open_shardings: tuple[list[bool], list[bool]] = ([False], [False]),
+    host_callbacks: Sequence[Any] = (),
 ) -> tuple[Loaded, Recipe]:
     """With both replicas and partitions, the result runs only after `without_shardings`."""
     table = np.array(devices).reshape(num_replicas, -1)
@@ -165,12 +189,14 @@ def compile_module(
         if min(table.shape) > 1:
             # jaxlib holds the shardings, which are over one replica, against the devices listed.
             first_replica = xla_client.DeviceList(tuple(table[0]))
-            native = jax_compiler.backend_compile_and_load(client, module, first_replica, given, ())
+            native = jax_compiler.backend_compile_and_load(
+                client, module, first_replica, given, host_callbacks
+            )
         else:
             compile_ = jax_compiler.compile_or_get_cached
             # jax 0.12.2 dropped the table from the arguments.
             rest: list[Any] = [table] if "devices" in inspect.signature(compile_).parameters else []
-            rest += [given, (), xla_client.DeviceList(devices)]
+            rest += [given, host_callbacks, xla_client.DeviceList(devices)]
             native = compile_(client, module, *rest)
     return client.loaded(native, devices, num_replicas), client.recipe
 
@@ -188,7 +214,7 @@ def evaluate_on_host(module: modules.Module) -> list[np.ndarray[Any, Any]]:
 def target_of(device: Device) -> dict[str, str]:
     """What must match for compiled code to run in another process."""
     processor = device.device_kind
-    if device.platform == "cpu":
+    if platforms.of(device).has_cpu_code:
         # XLA only logs it if the processor lacks instructions that the code has. The topology
         # covers them, but also the number of devices, so ask a client that always has one.
         processor = f"{_jax.get_topology_for_devices(_host_client().devices()).fingerprint():x}"

@@ -87,7 +87,9 @@ def declared_arguments(module: Module) -> list[tuple[tuple[int | None, ...], np.
 
 def donated(module: Module) -> set[int]:
     attributes = modules.attributes_of(modules.functions(module)["main"], "arg_attrs", 0)
-    return {
+    own, key = module.operation.attributes, "mhlo.input_output_alias"
+    aliased = re.findall(r"parameter_number = (\d+)", str(own[key])) if key in own else []
+    return set(map(int, aliased)) | {
         i
         for i, each in enumerate(attributes)
         if "tf.aliasing_output" in each

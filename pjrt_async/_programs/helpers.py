@@ -16,9 +16,14 @@ from .program import Program, Tensor
 def every(program: Program) -> dict[str, Loaded]:
     """All that `program` may come to need, so that a saved one never has to compile."""
     reshapers(program)
-    if len(program.loaded.devices) > 1 and not program.communicates:
+    if len(program.loaded.devices) > 1 and runs_alone(program):
         look_alike(program)
     return dict(program.helpers)
+
+
+def runs_alone(program: Program) -> bool:
+    """Whether one device of its gang can run its part without the others."""
+    return not program.communicates and program.loaded.can_run_alone(program.reads_own_id)
 
 
 def reshapers(program: Program) -> dict[Device, Loaded]:

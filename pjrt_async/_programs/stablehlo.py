@@ -122,7 +122,7 @@ def as_compiled(program: Program, module: Module) -> Program:
         has_whole_arrays=not any(s.is_manual() for s in (*in_shardings, *out_shardings)),
     )
     if replicas > 1:
-        layouts = zip(program.results, loaded.native.get_output_layouts(), strict=False)
+        layouts = zip(program.results, loaded.result_layouts() or (), strict=False)
         if any(parameter.layout is not None for parameter in program.parameters) or any(
             _is_custom(layout, tensor, program) for tensor, layout in layouts
         ):
@@ -137,7 +137,8 @@ def with_layouts(program: Program) -> Program:
     """With the layouts that its executable takes."""
     if program.num_tokens:  # jaxlib 0.10 cannot say then.
         return program
-    layouts = program.loaded.native.get_parameter_layouts()
+    if (layouts := program.loaded.parameter_layouts()) is None:
+        return program
 
     def parameter(position: int, old: Parameter) -> Parameter:
         is_custom = _is_custom(layouts[position], old.tensor, program)
@@ -148,7 +149,8 @@ def with_layouts(program: Program) -> Program:
 
 def _is_custom(layout: Any, tensor: Tensor, program: Program) -> bool:
     shape, devices = program.buffer_shape(tensor), program.loaded.devices
-    return bool(layout != arrays.default_layout(shape, tensor.dtype, devices))
+    usual = arrays.default_layout(shape, tensor.dtype, devices)
+    return usual is not None and bool(layout != usual)
 
 
 def _settle_count(module: Module, field: str, options: BuildOptions) -> int:

@@ -1,7 +1,8 @@
 """Removes the gauges of workers that have died, for which uvicorn has no hook.
 
 Each worker locks a file for as long as it lives. A pid would not do: the folder may be shared
-with another container, where it means another process.
+with another container, where it means another process. Windows has no such locks, so there a
+dead worker's gauges stay.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ class Siblings:
     def __init__(self, folder: str) -> None:
         self._folder = pathlib.Path(folder)
         self._mine = self._folder / f"{_PREFIX}{os.getpid()}"
+        self._has_locks = hasattr(os, "lockf")
+        if not self._has_locks:
+            return
         # Locked before it gets its name, or a sibling could take this worker for dead.
         draft = self._mine.with_name(f".{self._mine.name}")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666)  # Never closed.
@@ -26,7 +30,7 @@ class Siblings:
         draft.replace(self._mine)
 
     def bury_the_dead(self) -> None:
-        for path in self._folder.glob(f"{_PREFIX}*"):
+        for path in self._folder.glob(f"{_PREFIX}*") if self._has_locks else ():
             if path == self._mine:  # Closing it would release the lock.
                 continue
             # Its worker holds the lock, or another sibling has got here first.
