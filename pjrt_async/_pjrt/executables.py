@@ -221,8 +221,9 @@ class Loaded:
         return changed._load(data, self.devices, self.xla_replicas)
 
     def _copy(self, data: bytes | None, devices: tuple[Device, ...]) -> Loaded:
-        copy: Loaded
-        if data and (copy := platforms.ask(self, "_load", data, devices, self.xla_replicas)):
+        copy: Loaded | None
+        copy = platforms.ask(self, "_load", data, devices, self.xla_replicas) if data else None
+        if copy is not None:
             return copy
         if self.compile_on is None:
             user, feature = "a program without its StableHLO", "executables that change devices"

@@ -29,7 +29,7 @@ each_kind = pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 
 def switches_in_xla(exe):
     """The numbers in the ExecutableBuildOptionsProto that XLA kept, by field."""
-    options = Serialized.split(exe._live().family.largest.loaded.serialize()).options
+    options = dict(fields(Serialized.split(exe._live().family.largest.loaded.serialize()).body))[2]
     message, found, position = dict(fields(options))[3], {}, 0
     while position < len(message):
         key, position = _varint(message, position)
