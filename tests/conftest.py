@@ -4,21 +4,40 @@ import os
 import signal
 import subprocess
 
-# Before JAX starts its backend. Child processes inherit it.
-os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Before JAX starts its backend.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
 import pytest
+from hardware import Hardware
 from support import SLOW_STEP, Gate
 
 import pjrt_async as pa
 from pjrt_async._core.inline import Visitors
 from pjrt_async._core.speed import Speed
 
+# Child processes stay off an accelerator, whose memory this one has taken.
+jax.devices()
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+if jax.default_backend() != "cpu":  # Tests compare with numpy.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
 # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 logging.getLogger("asyncio").addFilter(lambda record: not SLOW_STEP.match(record.getMessage()))
+
+
+def pytest_addoption(parser, pluginmanager):
+    """Settings of plugins that `make check-device` does without."""
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "Ignored without pytest-timeout.")
+    if not pluginmanager.has_plugin("asyncio"):
+        parser.addini("asyncio_default_fixture_loop_scope", "Ignored without pytest-asyncio.")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Hardware())
 
 
 def _loop(name, backend):
@@ -53,7 +72,7 @@ def _no_child_unless_slow(request, monkeypatch):
 
 @pytest.fixture
 def devices():
-    return jax.devices("cpu")
+    return Hardware.devices()
 
 
 @pytest.fixture

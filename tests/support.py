@@ -54,6 +54,16 @@ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 """
 
 
+def needs_devices(count):
+    if (have := jax.local_device_count()) < count:
+        pytest.skip(f"needs {count} devices, and there are {have}")
+
+
+def needs_cpu(why):
+    if jax.default_backend() != "cpu":
+        pytest.skip(f"needs XLA:CPU: {why}")
+
+
 def add_one(x):
     return x + 1
 
@@ -81,6 +91,7 @@ def too_large(x):
 
 def failed_ones():
     """Like `ONES`, from a program that runs out of memory after its launch."""
+    needs_cpu("elsewhere a program that does not fit fails before its launch")
     return jax.jit(too_large)(ONES)
 
 
@@ -163,6 +174,7 @@ class Gate:
         A program with a callback would run inside the launch. This one spins on memory that it
         shares with numpy, as XLA:CPU does with an aligned array.
         """
+        needs_cpu("it spins on the host's memory")
         return _spin(jax.device_put(self._flags))
 
     def open(self):

@@ -7,7 +7,7 @@ import functools
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -221,10 +221,8 @@ class Loaded:
         return changed._load(data, self.devices, self.xla_replicas)
 
     def _copy(self, data: bytes | None, devices: tuple[Device, ...]) -> Loaded:
-        copy: Loaded | None
-        copy = platforms.ask(self, "_load", data, devices, self.xla_replicas) if data else None
-        if copy is not None:
-            return copy
+        if data and (moved := platforms.ask(self, "_load", data, devices, self.xla_replicas)):
+            return cast(Loaded, moved)
         if self.compile_on is None:
             user, feature = "a program without its StableHLO", "executables that change devices"
             raise platforms.lacks(self.devices[0], feature, user, CompileError)
