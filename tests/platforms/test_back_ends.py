@@ -26,11 +26,11 @@ QUESTIONS = {
     "hlo": {"hlo_modules", "get_parameter_shardings", "get_output_shardings"},
     "memory": {"get_compiled_memory_stats", "size_of_generated_code_in_bytes"},
     "serialization": {"serialize"},
-    "deserialization": {"_load"},
     "layouts": {"get_parameter_layouts", "get_output_layouts", "get_default_layout"},
     "layouts of arrays": {"_pjrt_layout"},
 }
 QUESTIONS["everything"] = set().union(*QUESTIONS.values())
+UNANSWERED = QUESTIONS | {"deserialization": {"_load"}}
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def without(monkeypatch, devices):
             monkeypatch.setattr(platforms, "BY_NAME", {})
         elif what != "nothing":
             monkeypatch.setattr(
-                platforms, "ask", lambda o, n, *a: None if n in QUESTIONS[what] else ask(o, n, *a)
+                platforms, "ask", lambda o, n, *a: None if n in UNANSWERED[what] else ask(o, n, *a)
             )
 
     return switch_off
@@ -77,12 +77,14 @@ def recompiles(monkeypatch):
 
 
 def test_functions_and_text_run_on_each_device(pair, lacking):
-    step = jax.jit(lambda w, m: jax.lax.scan(lambda c, r: (c + r, c), w, m)[0], donate_argnums=1)
+    step = jax.jit(
+        lambda w, m: jax.lax.scan(lambda c, r: (c + r, c + r), w, m)[1], donate_argnums=1
+    )
     function, text = build(pair, step, M, weights=M[0]), build(pair, ADD)
     for device in pair.devices:
         for argument in (M, jax.device_put(M, pair.devices[0])):
             result = function.submit(argument, device=device).result(PATIENCE)
-            same(result, M[0] + M.sum(0))
+            same(result, M[0] + M.cumsum(0))
             assert ids_of(result) == [device.id]
         same(text.submit(X[:2], X[2:], device=device).result(PATIENCE)[0], [2, 4])
 

@@ -76,8 +76,7 @@ def compiled(cards, monkeypatch):
         if shapes:
             here = jax.NamedSharding(jax.sharding.Mesh(cards[:1], "card"), P())
             shapes = [jax.ShapeDtypeStruct(shape, np.float32, sharding=here) for shape in shapes]
-        with opened(program) as (found, name):
-            return build(found, name, shapes, pa.BuildOptions(**options), Fleet(cards))
+        return build(*opened(program), shapes, pa.BuildOptions(**options), Fleet(cards))
 
     return compile_
 
