@@ -32,11 +32,11 @@ def add_one(x):
 
 def count_in_the_runtime(jobs):
     """What a call on the fast path leaves behind, and the real code that counts it."""
-    flow, scheduler, times = Flow(1, 0, 4.0), Scheduler(1, 2), []
+    flow, scheduler, times = Flow(1), Scheduler(1, 2), []
     for job in jobs:
         times += job
         if len(times) >= 3 * MOST_SAMPLES:
-            scheduler.count(flow, (0,), times)
+            scheduler.count(flow, flow.cost, (0,), times)
             times.clear()
 
 

@@ -22,7 +22,16 @@ HEAD = """\
 | `Scalar` | A `bool`, an `int` or a `float` |
 | `ResultLayout` | A minor-to-major order of axes, or a list of one or `None` for each result |
 """
-FIRST = ["Runtime", "Executable", "Future", "Batching", "Weights", "BuildOptions"]
+FIRST = [
+    "Runtime",
+    "Function",
+    "Executable",
+    "Caller",
+    "Future",
+    "Batching",
+    "Weights",
+    "BuildOptions",
+]
 # The others are made by the package alone, so their constructors are not public.
 MADE_BY_USERS = (pa.Runtime, pa.Batching, pa.Weights, pa.BuildOptions, pa.DeviceAssignment)
 WIDTH = 100

@@ -4,6 +4,9 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ._api.executable import Executable
+from ._api.function import Function
+from ._api.handle import Caller
+from ._api.health import Health
 from ._api.runtime import Runtime
 from ._assignment import PARTITION_AXIS, REPLICA_AXIS, DeviceAssignment
 from ._batching import Batching
@@ -21,7 +24,7 @@ from ._errors import (
     QueueFull,
     RuntimeClosed,
 )
-from ._futures import Future
+from ._futures import Future, Timing
 from ._options import BuildOptions
 from ._programs.constants import compute_constant, is_constant
 from ._programs.files import maybe_saved_model_directory
@@ -32,6 +35,7 @@ __all__ = [
     "REPLICA_AXIS",
     "Batching",
     "BuildOptions",
+    "Caller",
     "CompileError",
     "DeadlineExceeded",
     "DeviceAssignment",
@@ -41,7 +45,9 @@ __all__ = [
     "ExecutableDeleted",
     "ExecutableStatistics",
     "ExecutionError",
+    "Function",
     "Future",
+    "Health",
     "InvalidArgument",
     "JobCancelled",
     "NotConstant",
@@ -50,6 +56,7 @@ __all__ = [
     "Runtime",
     "RuntimeClosed",
     "RuntimeStatistics",
+    "Timing",
     "Weights",
     "compute_constant",
     "is_constant",

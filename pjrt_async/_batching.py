@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
 
 from ._errors import InvalidArgument, checked_int, unexpected
 
 Scalar: TypeAlias = bool | int | float
+
+ROWS = "rows"
+USUAL_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 _MOST_SHAPES = 256
 _LONGEST_WAIT = 3600
@@ -19,24 +25,35 @@ _LONGEST_WAIT = 3600
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """Joins waiting calls into one launch. Axis 0 of every argument and result is rows.
+    """Joins waiting calls into one launch. Axis 0 of every result is rows.
 
     Attributes:
         sizes: The numbers of rows to compile for. A batch is filled up to the next size, and a
-            call with more rows than the largest is split and rejoined.
+            call with more rows than the largest is split and rejoined. Where shardings split the
+            rows, the default is the sizes that they divide.
         max_wait: How long the oldest call waits for others beside a free device, in seconds.
-        pad_to: The buckets of each axis whose length varies, such as `{1: (16, 32, 64)}`. Only
-            calls in one bucket are joined, and results keep the padding.
-        pad_value: What those axes are padded with: one number, or one for each argument.
+        pad_to: The buckets of each axis whose length varies, such as `{"tokens": (16, 32, 64)}`.
+            Only calls in one bucket are joined. A result's axis that follows a named one is cut
+            back to the caller's length. An integer key pads that axis of every argument, and
+            results keep that padding.
+        pad_value: What those axes are padded with: one number, or entries as for `axes`.
         filler: What fills a batch: `"repeat"`, for copies of a real row, or `"zeros"`. By default
             it repeats, unless the program has side effects.
+        axes: For each argument, by name (a dict) or position (a tuple): a string that names its
+            axes, such as `"rows, tokens, _"`, or a pytree prefix of strings. `_` is a fixed axis
+            and `...` the rest. The default is `"rows, ..."`. None marks a shared argument: only
+            calls that pass the same object, or an equal scalar, are joined.
+        vmap: The function, its examples, each call and each result are one row's, and the
+            runtime maps it. The strings in `axes` then leave `rows` out.
     """
 
-    sizes: Sequence[int] = (1, 2, 4, 8, 16, 32, 64)
+    sizes: Sequence[int] = USUAL_SIZES
     max_wait: float = 0.0
-    pad_to: Mapping[int, Sequence[int]] | None = dataclasses.field(default=None, hash=False)
-    pad_value: Scalar | Sequence[Scalar] = 0
+    pad_to: Mapping[Any, Sequence[int]] | None = dataclasses.field(default=None, hash=False)
+    pad_value: Any = dataclasses.field(default=0, hash=False)
     filler: Literal["repeat", "zeros"] | None = None
+    axes: Any = dataclasses.field(default=None, hash=False)
+    vmap: bool = False
 
     def __post_init__(self) -> None:
         wait = self.max_wait
@@ -52,18 +69,20 @@ class Batching:
             raise unexpected(
                 "pad_to", "a dict of buckets by axis, such as {1: (16, 32)}", self.pad_to
             )
+        if not isinstance(self.vmap, bool):
+            raise unexpected("vmap", "True or False", self.vmap)
+        axes = _entries("axes", self.axes, lambda text: _checked_axes(text, self.vmap))
+        names = {name for text in jax.tree.leaves(axes) for name in parse_axes(text)[0]}
         pad_to = {
-            checked_int("an axis of pad_to", axis, least=1): _ascending(f"pad_to[{axis}]", buckets)
+            _padded_axis(axis, names): _ascending(f"pad_to[{axis!r}]", buckets)
             for axis, buckets in (self.pad_to or {}).items()
         }
-        value = self.pad_value
         checked = {
-            "sizes": _ascending("sizes", self.sizes),
+            "sizes": self.sizes if self.sizes is USUAL_SIZES else _ascending("sizes", self.sizes),
             "max_wait": float(wait),
-            "pad_to": dict(sorted(pad_to.items())) or None,
-            "pad_value": tuple(map(_scalar, value))
-            if isinstance(value, list | tuple)
-            else _scalar(value),
+            "pad_to": {axis: pad_to[axis] for axis in sorted(pad_to, key=_numbers_first)} or None,
+            "pad_value": _entries("pad_value", self.pad_value, _scalar),
+            "axes": axes,
         }
         for field, setting in checked.items():
             object.__setattr__(self, field, setting)
@@ -73,9 +92,25 @@ class Batching:
             )
 
 
-def padded_axes(batching: Batching, ndim: int) -> list[int]:
-    """Those that an array of `ndim` axes has."""
-    return [axis for axis in batching.pad_to or () if axis < ndim]
+def is_for_each_argument(batching: Batching) -> bool:
+    """Whether it says more than that axis 0 is rows, and what whole arguments are padded with."""
+    value = batching.pad_value
+    is_flat = all(isinstance(each, Scalar) for each in (value if type(value) is tuple else [value]))
+    return batching.axes is not None or batching.vmap or not is_flat
+
+
+@functools.lru_cache(1024)
+def parse_axes(text: str) -> tuple[tuple[str | int | None, ...], bool]:
+    """Each axis as a name, a length or None; and whether more may follow."""
+    inside = text.strip()
+    if inside[:1] + inside[-1:] == "()":
+        inside = inside[1:-1].strip()
+    words = [word.strip() for word in inside.removesuffix(",").split(",")] if inside else []
+    if is_open := words[-1:] == ["..."]:
+        words.pop()
+    if not all(word.isidentifier() or word.isdecimal() for word in words):
+        raise unexpected("axes", 'names, _ and a last ..., such as "rows, tokens, ..."', text)
+    return tuple(int(w) if w.isdecimal() else None if w == "_" else w for w in words), is_open
 
 
 def every_bucket(batching: Batching) -> Iterator[tuple[int, ...]]:
@@ -99,3 +134,39 @@ def _scalar(value: object) -> Scalar:
     if isinstance(value, numbers.Real):
         return float(value)
     raise unexpected("pad_value", "a number, or one for each argument", value)
+
+
+def _entries(field: str, given: Any, check: Callable[[Any], Any]) -> Any:
+    """A checked copy of a setting that may have a tree for each argument."""
+    if isinstance(given, Mapping | list):
+        given = dict(given) if isinstance(given, Mapping) else tuple(given)
+    try:
+        return jax.tree.map(check, given, is_leaf=lambda entry: entry is None)
+    except InvalidArgument:
+        raise
+    except (TypeError, ValueError, RecursionError):
+        raise unexpected(field, "a dict by parameter name, or a tuple", given) from None
+
+
+def _checked_axes(text: object, vmap: bool) -> str | None:
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise unexpected("axes", 'strings such as "rows, tokens", or None', text)
+    if parse_axes(text)[0].count(ROWS) != (0 if vmap else 1):
+        expected = 'no "rows", with vmap=True' if vmap else '"rows" once, or None to share it'
+        raise unexpected("axes", expected, text)
+    return text
+
+
+def _padded_axis(axis: object, names: Collection[object]) -> str | int:
+    if not isinstance(axis, str):
+        return checked_int("an axis of pad_to", axis, least=1)
+    if axis == ROWS or axis not in names:
+        known = sorted(name for name in names if isinstance(name, str) and name != ROWS)
+        raise unexpected("an axis of pad_to", f"one that axes= names, of {known}", axis)
+    return axis
+
+
+def _numbers_first(axis: str | int) -> tuple[bool, str | int]:
+    return isinstance(axis, str), axis

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from ._arguments.leaves import batched_leaf
 from ._errors import InvalidArgument
 from ._programs import Family, Tensor
 
@@ -34,10 +35,14 @@ def call_types(family: Family) -> list[Tensor]:
     """The leaves of one call. With batching, that is one row in the last bucket."""
     program = family.largest
     tensors = [parameter.tensor for parameter in program.call_parameters]
-    if family.batching is None:
+    if family.batching is None or family.plan is None:
         return tensors
-    skipped = 1 + (program.num_replicas > 1)
-    return [dataclasses.replace(t, shape=(1, *t.shape[skipped:])) for t in tensors]
+    return [
+        dataclasses.replace(
+            p.tensor, shape=batched_leaf(program, p, family.batching, axes).shape or ()
+        )
+        for p, axes in zip(program.call_parameters, family.plan.axes, strict=True)
+    ]
 
 
 def check_fit(name: str, tensors: Sequence[_Type]) -> None:

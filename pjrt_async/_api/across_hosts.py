@@ -6,37 +6,30 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from .._assignment import Device, Fleet
-from .._core import Accounts, Job, Queue, Terms
-from .._errors import CompileError, Error, InvalidArgument, JobCancelled, lets_go, without_locals
-from .._formers import PartsJob, WholeFormer
+from .._assignment import Device
+from .._core import TREE, Job, Queue, Terms
+from .._errors import Error, InvalidArgument, JobCancelled, lets_go, without_locals
+from .._formers import PartsJob
 from .._futures import Future, Outcome, run_all
 from .._hosts import Hosts, SharedJob, Step, Topic
 from .._loops import checkpoint, required_loop
-from .._pjrt import coordination
 from .._pjrt.arrays import Array
-from .._programs import Family, compile_errors
+from .._programs import compile_errors
+from .builder import Site
 from .compiles import compiles
-from .executable import Executable, checked_key
+from .executable import Executable, check_rows, refusal_to_replace
+from .handle import checked_key, result_or_cancel, with_debugging, without_futures
+from .settings import checked_version
 from .version import Version
 
 
 class Meeting(NamedTuple):
     hosts: Hosts
     topic: Topic  # What the processes know the executable by.
-
-
-def require_fit_to_span(family: Family) -> None:
-    if family.batching is not None:
-        raise InvalidArgument("batching: expected None for devices of several processes")
-    if family.largest.num_tokens:
-        raise CompileError("a program with ordered effects cannot span processes")
-    if coordination.client() is None:
-        raise CompileError("devices of other processes need jax.distributed.initialize()")
 
 
 def meet_the_others(hosts: Hosts, version: Version, name: str) -> Awaitable[Meeting]:
@@ -56,10 +49,9 @@ def meet_the_others(hosts: Hosts, version: Version, name: str) -> Awaitable[Meet
 class GlobalExecutable(Executable):
     """Each call takes part in one round, even if it raises, so that the counts stay in step."""
 
-    def __init__(
-        self, version: Version, queue: Queue, fleet: Fleet, accounts: Accounts, meeting: Meeting
-    ) -> None:
-        super().__init__(version, queue, fleet, accounts)
+    def __init__(self, version: Version, queue: Queue, site: Site, meeting: Meeting) -> None:
+        super().__init__(version, queue, site)
+        self._gang = version.devices
         self._hosts, self._topic = meeting
         self._runs_alone = not self._gang or version.parts_former.runs_alone
         self._part_type = version.parts_former.type if self._gang else None
@@ -73,62 +65,51 @@ class GlobalExecutable(Executable):
         if was_live and self._gang:
             self._hosts.leave(self._topic)
 
-    async def set_weights(self, tree: Any) -> None:
+    async def replace(self, program: Any, *examples: Any, **settings: Any) -> None:
+        raise refusal_to_replace()
+
+    async def set_weights(self, tree: Any, *, version: str | None = None) -> None:
         topic = self._topic._replace(name=f"{self._topic.name} weights")
         with self._counted(None, topic):
-            weights = self._weights_to_set(topic.members)
-            snapshot = weights.next_snapshot(tree)
+            weights, version = self._weights_to_set(topic.members), checked_version(version)
+            serial = next(weights.serials)
+            snapshot = weights.next_snapshot(await without_futures(tree), serial)
 
             def stage() -> None:
                 with compile_errors():
                     weights.stage(snapshot)
 
             staged = compiles.start(stage, takes_turn=False).outcome
-        step = Step(self._hosts, functools.partial(weights.swap, snapshot))
+        step = Step(self._hosts, functools.partial(weights.swap, snapshot, version))
         step.enter(topic, None, ready=staged)
         await step.taken()
 
-    async def run(
-        self,
-        *args: Any,
-        priority: int = 0,
-        timeout: float | None = None,
-        device: Device | int | None = None,
-        key: str | None = None,
-    ) -> Any:
+    async def _run(self, args: Sequence[Any], keywords: Mapping[str, Any], terms: Terms) -> Any:
         try:
-            with self._counted(key):
-                terms = self._terms(priority, timeout, device, key)
-                job = self._whole_job(self._live().whole.check(args), terms)
+            with self._counted(terms.key):
+                job = self._whole_job(args, keywords, terms)
                 await checkpoint()
         except Error as error:
-            del args
+            del args, keywords
             without_locals(error)
             # A caller that retries at once must not keep the loop to itself.
             await required_loop().give_way()
             raise
-        future = Future[Any](self._share(key, functools.partial(_same, job)).job.outcomes[0])
-        del args, job
-        try:
-            return await future
-        finally:
-            if not future.done():
-                future.cancel()
+        future = self._future_of(self._share(terms.key, functools.partial(_same, job)))
+        del args, keywords, job
+        return await result_or_cancel(future)
 
-    @lets_go
-    def submit(
-        self,
-        *args: Any,
-        priority: int = 0,
-        timeout: float | None = None,
-        device: Device | int | None = None,
-        key: str | None = None,
+    def _submit(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], terms: Terms
     ) -> Future[Any]:
-        def new_job() -> Job:
-            terms = self._terms(priority, timeout, device, key)
-            return self._whole_job(self._live().whole.check(args), terms)
+        new_job = functools.partial(self._whole_job, args, keywords, terms)
+        return self._future_of(self._share(terms.key, new_job))
 
-        return Future(self._share(key, new_job).job.outcomes[0])
+    def _terms_of_a_call(
+        self, priority: Any, timeout: Any, device: Any, key: Any, form: int = TREE
+    ) -> Terms:
+        with self._counted(key):
+            return self._terms(priority, timeout, device, key, form)
 
     @lets_go
     def execute(
@@ -140,17 +121,18 @@ class GlobalExecutable(Executable):
         key: str | None = None,
     ) -> list[Future[list[Array]]]:
         if not self._gang:
-            self._check_rows(per_device_args, self._live().parts)
+            check_rows(self._live().parts, per_device_args, 0)
             return []
 
         def new_job() -> Job:
             now, version = monotonic(), self._live()
             terms = self._flat_terms(priority, timeout, None, key)
             return version.parts_former.new_job(
-                self._check_rows(per_device_args, version.parts), terms, now
+                check_rows(version.parts, per_device_args, len(self._gang)), terms, now
             )
 
-        return list(map(Future, self._share(key, new_job).job.outcomes))
+        shared = self._share(key, new_job)
+        return [self._future_of(shared), *map(Future, shared.job.outcomes[1:])]
 
     @lets_go
     def execute_sharded(
@@ -198,14 +180,20 @@ class GlobalExecutable(Executable):
                 self._await_parts(key, position, shared)
             return Future(shared.job.outcomes[position])
 
-    def _submit_item(self, terms: Terms, item: Any) -> tuple[Future[Any], int]:
-        def new_job() -> Job:
-            return self._whole_job(self._live().whole.check_item(item), terms)
+    def _submit_item(
+        self, keywords: Mapping[str, Any], terms: Terms, puts: bool, item: Any
+    ) -> tuple[Future[Any], int]:
+        with self._counted(terms.key):
+            args, keywords = self._live().call_of(item, keywords)
+        return self._submit(args, keywords, terms), 1
 
-        return Future(self._share(terms.key, new_job).job.outcomes[0]), 1
+    def _whole_job(self, args: Sequence[Any], keywords: Mapping[str, Any], terms: Terms) -> Job:
+        version = self._live()
+        values, terms = version.whole.check(args, keywords), version.pinned(with_debugging(terms))
+        return version.former.new_job(values, terms, monotonic(), None)
 
-    def _whole_job(self, values: list[Any], terms: Terms) -> Job:
-        return cast(WholeFormer, self._live().former).new_job(values, terms, monotonic(), None)
+    def _future_of(self, shared: SharedJob) -> Future[Any]:
+        return self._observed(Future(shared.job.outcomes[0]), shared.job.arrived)
 
     def _share(self, key: str | None, new_job: Callable[[], Job]) -> SharedJob:
         with self._counted(key):

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -53,6 +54,7 @@ class _Compiles:
         self._line: collections.deque[Compile[Any]] = collections.deque()
         self._started: weakref.WeakSet[Compile[Any]] = weakref.WeakSet()
         self._running = 0
+        self._cores = threading.Semaphore(_count_cores())
         self._is_exiting = False
         self._this_thread = threading.local()
 
@@ -80,6 +82,36 @@ class _Compiles:
                 self._line.append(compile_)
         return compile_
 
+    def in_parallel(self, steps: Sequence[Callable[[], Callable[[], T]]]) -> list[T]:
+        """Call each step here, and what it returns on a free core. Those raise only our errors."""
+        if len(steps) == 1:
+            self.checkpoint()
+            return [steps[0]()()]
+        started: list[Compile[T]] = []
+
+        def finish(rest: Callable[[], T]) -> T:
+            try:
+                return rest()
+            finally:
+                self._cores.release()
+
+        try:
+            for step in steps:
+                self.checkpoint()
+                if any(each.outcome.error for each in started):
+                    break
+                rest = step()
+                self._cores.acquire()
+                try:
+                    started.append(self.start(functools.partial(finish, rest), takes_turn=False))
+                except BaseException:
+                    self._cores.release()
+                    raise
+        finally:
+            for each in started:
+                each.thread.join()
+        return [each.outcome.result() for each in started]
+
     def checkpoint(self) -> None:
         if self._is_exiting or self._this_thread.compile.is_abandoned:
             raise JobCancelled("the compile was cancelled")
@@ -103,7 +135,8 @@ class _Compiles:
         if takes_turn:
             self._take_turn()
         try:
-            self.checkpoint()
+            if takes_turn:
+                self.checkpoint()
             value = build()
         except Error as error:
             failure = error
@@ -137,6 +170,10 @@ class _Compiles:
                 self._started.add(self._line[0])
                 break
         return failed
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 compiles = _Compiles()

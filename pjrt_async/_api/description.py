@@ -6,86 +6,72 @@ from typing import Any
 
 import jax
 
-from .._assignment import Device, DeviceAssignment, Fleet, in_rows
-from .._core import Queue
-from .._errors import ExecutableDeleted
+from .._assignment import Device, DeviceAssignment, in_rows
 from .._programs import compile_errors
 from .._programs.saved import save
+from .handle import Handle
 from .version import Version
 
 
-class Description:
+class Description(Handle[Version]):
     """With batching, shapes, costs and memory are those of the largest batch."""
 
-    def __init__(self, version: Version, queue: Queue, fleet: Fleet) -> None:
-        family, program = version.family, version.family.largest
-        self._version: Version | None = version
-        self._fingerprint = version.resident.fingerprint
-        self._output_shapes = [tensor.as_users_see_it() for tensor in program.results]
-        if family.batching is not None:
-            rows, first = family.batching.sizes[-1], 1 + (program.num_replicas > 1)
-            with jax.enable_x64(True):
-                self._output_shapes = [
-                    type_.update(shape=(rows, *type_.shape[first:]))
-                    for type_ in self._output_shapes
-                ]
-        self._queue = queue
-        self._fleet = fleet
-        self._num_replicas = program.num_replicas
-        self._assigned = () if program.portable else program.loaded.devices
-        self._devices = fleet.devices if program.portable else program.loaded.local
-        # The scheduler's numbers for the devices that each launch takes.
-        self._gang = () if program.portable else tuple(fleet.positions[d] for d in self._devices)
-
-    @property
-    def name(self) -> str:
-        return self._queue.name
+    def _adopt(self, code: Version) -> None:
+        self._facts = code.facts
+        super()._adopt(code)
 
     @property
     def fingerprint(self) -> str:
         """Equal for the same program and options in any process with the same jaxlib."""
-        return self._fingerprint
+        return self._facts.fingerprint
 
     @property
     def num_outputs(self) -> int:
         """The number of leaves in the result."""
-        return len(self._output_shapes)
+        return len(self._facts.output_shapes)
+
+    @property
+    def input_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """Like `output_shapes`, for each leaf of a call's arguments, and then of its keywords."""
+        return list(self._facts.input_shapes)
 
     @property
     def output_shapes(self) -> list[jax.ShapeDtypeStruct]:
-        """The shape and dtype of each leaf of what `run` gives."""
-        return list(self._output_shapes)
+        """The shape and dtype of each leaf of what `run` gives, and any fixed sharding."""
+        return list(self._facts.output_shapes)
 
     @property
     def num_replicas(self) -> int:
-        return self._num_replicas
+        return self._facts.num_replicas
 
     @property
     def num_partitions(self) -> int:
-        return max(1, len(self._assigned) // self._num_replicas)
+        return max(1, len(self._facts.assigned) // self.num_replicas)
 
     @property
     def device_assignment(self) -> DeviceAssignment | None:
-        """None for a portable executable."""
-        return in_rows(self._assigned, self._num_replicas) if self._assigned else None
+        """None for a portable executable. With `device_groups`, that of the first."""
+        assigned = self._facts.assigned
+        return in_rows(assigned, self.num_replicas) if assigned else None
+
+    @property
+    def device_groups(self) -> list[list[Device]] | None:
+        """The devices of each copy, if it was compiled with `device_groups`."""
+        return None if self._facts.groups is None else list(map(list, self._facts.groups))
 
     @property
     def addressable_devices(self) -> list[Device]:
         """This process's assigned devices, replica by replica. A portable executable has none."""
-        return list(self._devices) if self._gang else []
+        return [device for device in self._facts.assigned if device in self._fleet.positions]
 
     @property
     def addressable_device_logical_ids(self) -> list[tuple[int, int]]:
         """The `(replica, partition)` of each of `addressable_devices`."""
         return [
             divmod(i, self.num_partitions)
-            for i, device in enumerate(self._assigned)
+            for i, device in enumerate(self._facts.assigned)
             if device in self._fleet.positions
         ]
-
-    @property
-    def is_deleted(self) -> bool:
-        return self._version is None
 
     def hlo_modules(self) -> list[Any]:
         """jaxlib's `HloModule`s, after optimisation, of every batch shape."""
@@ -105,12 +91,7 @@ class Description:
         """The executable as bytes for `Runtime.deserialize`. This blocks while it writes them."""
         family = self._live().family
         with compile_errors():
-            return save(list(family.programs.values()), family.batching)
+            return save(list(family.programs.values()), family.batching, family.plan)
 
     def __repr__(self) -> str:
         return f"<Executable {self.name!r} {self.device_assignment or 'portable'}>"
-
-    def _live(self) -> Version:
-        if (version := self._version) is None:
-            raise ExecutableDeleted(f"the executable {self.name!r} has been deleted")
-        return version

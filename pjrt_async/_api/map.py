@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import contextvars
+import functools
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
@@ -13,6 +14,7 @@ import anyio
 from .._errors import Error, QueueFull, unexpected
 from .._futures import Future, Outcome, outcome_of
 from .._loops import Loop, checkpoint, required_loop
+from .._pjrt.tracing import CallerSettings
 
 _FEWEST = 2  # This many items always fit, however large.
 
@@ -35,6 +37,7 @@ class _Window:
         self._submit = submit
         self._free = capacity
         self._changed: Outcome[None] | None = None
+        self._is_closed = False
 
     def wants_more(self) -> bool:
         return not self.ended and (self._free > 0 or len(self.items) < _FEWEST)
@@ -44,12 +47,18 @@ class _Window:
         if self.room() is not None:
             return False
         try:
-            self.items.append(entry := self._submit(item))
-            self._free -= entry[1]
+            entry = self._submit(item)
         except QueueFull:  # Another thread has taken the room.
             return False
         except Error as error:
             self.end(error)
+            return True
+        with self.lock:
+            if self._is_closed:  # While a thread was reading.
+                entry[0].cancel()
+            else:
+                self.items.append(entry)
+                self._free -= entry[1]
         self._notify()
         return True
 
@@ -63,30 +72,50 @@ class _Window:
         return True
 
     def end(self, error: BaseException | None = None) -> None:
-        if not self.ended:
-            self.ended, self.error = True, error
+        with self.lock:
+            if not self.ended:
+                self.ended, self.error = True, error
         self._notify()
 
     def close(self) -> None:
-        self.end()
-        self.error = None
-        while self.items:
-            self.items.pop()[0].cancel()  # From the back, so that none launches in another's place.
+        with self.lock:
+            self.end()
+            self.error, self._is_closed = None, True
+            while self.items:  # From the back, so that none launches in another's place.
+                self.items.pop()[0].cancel()
         if self.scope is not None:
             self.scope.cancel()
 
-    async def change(self) -> None:
+    def change(self) -> Outcome[None]:
+        """The next. Ask under the lock, after a look at what may change."""
         if self._changed is None:
             self._changed = Outcome()
-        await self._changed.wait()
+        return self._changed
+
+    def read_in_thread(self, source: Iterator[Any], settings: CallerSettings) -> None:
+        try:
+            with settings.applied():
+                while not self.ended:
+                    if (change := self._until_wanted()) is not None:
+                        change.block()
+                        continue
+                    item = next(source)
+                    while not self.ended and not self.offer(item):
+                        if (room := self.room()) is not None:
+                            room.block()
+                    del item
+        except StopIteration:
+            self.end()
+        except BaseException as error:
+            self.end(error)
 
     async def read(self, source: AsyncIterator[Any]) -> None:
         """A task of its own, because the source may wait for a result before it goes on."""
         with anyio.CancelScope() as self.scope:
             try:
                 while not self.ended:
-                    if not self.wants_more():
-                        await self.change()
+                    if (change := self._until_wanted()) is not None:
+                        await change.wait()
                         continue
                     await checkpoint()
                     item = await anext(source)
@@ -102,9 +131,14 @@ class _Window:
             except BaseException as error:
                 self.end(error)
 
+    def _until_wanted(self) -> Outcome[None] | None:
+        with self.lock:
+            return None if self.wants_more() or self.ended else self.change()
+
     def _notify(self) -> None:
-        if (changed := self._changed) is not None:
-            self._changed = None
+        with self.lock:
+            changed, self._changed = self._changed, None
+        if changed is not None:
             changed.settle()
 
 
@@ -122,11 +156,13 @@ class Results(AsyncIterator[Any]):
         submit: Callable[[Any], tuple[Future[Any], int]],
         room: Callable[[], Outcome[None] | None],
         capacity: int,
+        in_thread: bool,
     ) -> None:
         """`submit` gives an item's future and share of `capacity`."""
         self._window = _Window(submit, room, capacity)
         self._source: Iterator[Any] | None = None
         self._async_source: AsyncIterator[Any] | None = None
+        self._in_thread = in_thread
         self._unsent: list[Any] = []  # An item that waits for room.
         if isinstance(inputs, AsyncIterable):
             self._async_source = aiter(inputs)
@@ -145,6 +181,13 @@ class Results(AsyncIterator[Any]):
             self._loop = required_loop()
             if self._async_source is not None:
                 self._loop.spawn(window.read, self._async_source)
+            elif self._in_thread and self._source is not None:
+                # One thread throughout, as some sources demand. A daemon, as a source may block.
+                read = functools.partial(window.read_in_thread, self._source, CallerSettings())
+                run, self._source = contextvars.copy_context().run, None
+                threading.Thread(
+                    target=run, args=(read,), name="pjrt_async map", daemon=True
+                ).start()
         while (head := await self._head()) is not None:
             try:
                 result = await outcome_of(head).wait()
@@ -169,10 +212,9 @@ class Results(AsyncIterator[Any]):
                     continue
                 if window.items or window.ended:
                     return window.items[0][0] if window.items else None
-            if self._source is None:
-                await window.change()
-            elif (room := window.room()) is not None:
-                await room.wait()
+                change = window.change() if self._source is None else window.room()
+            if change is not None:
+                await change.wait()
 
     async def aclose(self) -> None:
         """Stop reading, and cancel the jobs that are still queued. Dropping it does the same."""
@@ -182,8 +224,11 @@ class Results(AsyncIterator[Any]):
     def __del__(self) -> None:
         # Later, on the loop: the collector may run this where the runtime's lock is held.
         if self._loop is not None and (self._window.items or not self._window.ended):
-            with contextlib.suppress(RuntimeError):
+            try:
                 self._loop.wake(self._window.close)
+            except RuntimeError:  # The loop has ended, but a thread may still be reading.
+                if self._in_thread:
+                    self._window.end()
 
     def _take(self, source: Iterator[Any]) -> bool:
         try:

@@ -3,46 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 import os
 import types
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import inf
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import anyio
-import jax
 
-from .. import _programs
 from .._assignment import Device, DeviceAssignment, Fleet, in_rows
 from .._batching import Batching
 from .._core import Accounts, Dispatcher, Queue
-from .._devices.weights import store_of
-from .._errors import CompileError, checked_int, checked_seconds, unexpected
+from .._errors import checked_int, checked_seconds, unexpected
 from .._futures import Outcome
 from .._futures.exits import note_interruption
 from .._hosts import Hosts
 from .._options import BuildOptions
-from .._pjrt.tracing import CallerSettings
 from .._programs.files import Location, Where
 from .._programs.sources import SavedBytes
 from .._scheduler import Flow, Scheduler
-from .._telemetry.meters import Resident
 from .._telemetry.stats import RuntimeStatistics
-from .across_hosts import GlobalExecutable, meet_the_others, require_fit_to_span
-from .compiles import compiles
+from .across_hosts import GlobalExecutable, meet_the_others
+from .builder import Build, Site
 from .executable import Executable
+from .function import Function, refuse_keywords, shapes_of
+from .health import Health, health_of
+from .settings import Settings
 from .shutdown import GRACE_SECONDS, process
 from .timeline import Timeline
-from .version import Version
 
 # XLA:CPU blocks the 33rd launch on a device, in a thread that a collective may need, and so
 # deadlocks. One launch of ours can be two of XLA's: the program, and a reshape of its results.
 _MOST_IN_FLIGHT = 16
-# XLA:CPU maps memory for each program's code, and Linux allows a process 65,530 maps by default.
-_MOST_EXECUTABLES = 10_000
 
 
 class Runtime:
@@ -72,23 +66,37 @@ class Runtime:
         if max_in_flight is not None:
             checked_int("max_in_flight", max_in_flight, least=1, most=_MOST_IN_FLIGHT)
             max_in_flight = int(max_in_flight)
-        self._memory_limit = (
+        memory_limit = (
             0 if memory_limit is None else checked_int("memory_limit", memory_limit, least=1)
         )
         process.require_working_jax()
         self._fleet = Fleet(devices)
-        scheduler = Scheduler(len(self._fleet.devices), max_in_flight, self._memory_limit)
+        scheduler = Scheduler(len(self._fleet.devices), max_in_flight, memory_limit)
         self._dispatcher = Dispatcher(scheduler, inline=inline)
         self._accounts = Accounts(self._dispatcher)
         self._hosts = Hosts(self._fleet.process, self._dispatcher)
         self._building: dict[Outcome[None], None] = {}  # Compiles under way, oldest first.
-        self._residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self._site = Site(self._fleet, self._accounts, memory_limit)
         process.watch(self._dispatcher)
 
     @property
     def devices(self) -> list[Device]:
         """Those of this process."""
         return list(self._fleet.devices)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it takes no more jobs."""
+        return self._dispatcher.closed is not None
+
+    def health(self, stuck_after: float = 60) -> Health:
+        """A snapshot that is cheap enough for a probe.
+
+        These are problems: being closed, having failed, a lost process, and a launch that is older
+        than `stuck_after` seconds.
+        """
+        seconds = checked_seconds("stuck_after", stuck_after)
+        return health_of(self._dispatcher, self._hosts.lost, seconds)
 
     def default_device_assignment(
         self, num_replicas: int, num_partitions: int = 1
@@ -108,6 +116,10 @@ class Runtime:
         weights: Any = None,
         batching: Batching | None = None,
         max_queued_bytes: int | None = None,
+        keywords: Mapping[str, Any] | None = None,
+        device_groups: Sequence[Sequence[Device | int]] | None = None,
+        version: str | None = None,
+        progress: Callable[[int, int], object] | None = None,
     ) -> Executable:
         """Compile a program in a thread, under the caller's JAX settings.
 
@@ -123,63 +135,78 @@ class Runtime:
                 devices; `examples` and calls leave it out.
             batching: Join waiting calls into one launch. Every shape is compiled here.
             max_queued_bytes: The same as `max_queued`, for the bytes of those jobs' arguments.
+            keywords: Examples of the arguments that calls give by name.
+            device_groups: The devices of each copy of the program, such as `[[0, 1], [2, 3]]`.
+                A job goes to the least loaded group, or to the one with its donated arguments.
+            version: A text for `Executable.version`, the metrics and the spans.
+            progress: Called with `(done, total)` on the caller's loop, as shapes are compiled.
         """
         self._dispatcher.require_open()
-        if len(self._residents) >= _MOST_EXECUTABLES:
-            raise CompileError(
-                f"a runtime holds at most {_MOST_EXECUTABLES:,} executables; delete() some first"
-            )
-        if name is not None and not (isinstance(name, str) and name):
-            raise unexpected("name", "a string that is not empty", name)
-        if options is not None and not isinstance(options, BuildOptions):
-            raise unexpected("options", "a BuildOptions", options)
-        max_queued = checked_int("max_queued", max_queued, least=1)
-        if max_queued_bytes is not None:
-            max_queued_bytes = checked_int("max_queued_bytes", max_queued_bytes, least=1)
-        if batching is not None and not isinstance(batching, Batching):
-            raise unexpected("batching", "a Batching", batching)
-        store = None if weights is None else store_of(weights)
-        settings, fleet, start = CallerSettings(), self._fleet, monotonic()
-
-        def build() -> tuple[Version, Queue]:
-            with _programs.compile_errors(), settings.applied():
-                first = [] if store is None else [store.example()]
-                family = _programs.build_family(
-                    program,
-                    examples,
-                    first,
-                    batching,
-                    options or BuildOptions(),
-                    fleet,
-                    compiles.checkpoint,
-                )
-                if family.largest.loaded.is_global:
-                    require_fit_to_span(family)
-                launch_bytes = max(map(self._launch_bytes, family.programs.values()))
-                flow = Flow(max_queued, launch_bytes, family.largest.flops, max_queued_bytes)
-                queue = Queue(name or family.largest.name, flow)
-                return Version(family, queue, store, fleet, self._dispatcher), queue
-
+        given = {
+            "name": name,
+            "options": options,
+            "max_queued": max_queued,
+            "weights": weights,
+            "batching": batching,
+            "max_queued_bytes": max_queued_bytes,
+            "keywords": keywords,
+            "device_groups": device_groups,
+            "version": version,
+            "progress": progress,
+        }
+        settings = Settings().changed(given, self._fleet)
+        queue = Queue(name or "", Flow(settings.max_queued))
+        build = Build(self._site, program, examples, settings, queue)
         earlier = list(self._building)
         self._building[mine := Outcome[None]()] = None
         try:
-            version, queue = await compiles.run(build)
-            if is_global := version.family.largest.loaded.is_global:
+            built = await build.wait()
+            queue.name = name or built.family.largest.name
+            if is_global := built.family.largest.loaded.is_global:
                 # Namesakes pair up in the order of their calls, whichever XLA finishes first.
                 for other in earlier:
                     await other.wait()
-                meeting = meet_the_others(self._hosts, version, queue.name)
+                meeting = meet_the_others(self._hosts, built, queue.name)
         finally:
             del self._building[mine]
             mine.settle()
         executable: Executable
         if is_global:
-            executable = GlobalExecutable(version, queue, fleet, self._accounts, await meeting)
+            executable = GlobalExecutable(built, queue, self._site, await meeting)
         else:
-            executable = Executable(version, queue, fleet, self._accounts)
-        self._residents.add(version.resident)
-        self._accounts.register(queue, version.resident, monotonic() - start, name is None)
+            executable = Executable(built, queue, self._site)
+        self._accounts.register(queue, name is None)
+        build.install(built)
         return executable
+
+    @overload
+    def jit(
+        self, function: Callable[..., Any], *, max_shapes: int = 64, **settings: Any
+    ) -> Function: ...
+
+    @overload
+    def jit(
+        self, *, max_shapes: int = 64, **settings: Any
+    ) -> Callable[[Callable[..., Any]], Function]: ...
+
+    def jit(
+        self, function: Callable[..., Any] | None = None, *, max_shapes: int = 64, **settings: Any
+    ) -> Function | Callable[[Callable[..., Any]], Function]:
+        """Like `jax.jit`, for async code: a `Function`, or without `function` a decorator.
+
+        It needs no examples, and compiles for at most `max_shapes` kinds of call. `settings` are
+        those of `compile`. A `jax.jit` function keeps its static arguments, shardings and donation.
+        """
+        self._dispatcher.require_open()
+        if function is None:
+            return functools.partial(self.jit, max_shapes=max_shapes, **settings)
+        refuse_keywords(settings)
+        checked = Settings().changed(settings, self._fleet)
+        queue = Queue("", Flow(checked.max_queued))
+        shapes = shapes_of(function, max_shapes, checked, queue, self._site)
+        queue.name = checked.name or shapes.callee.name
+        self._accounts.register(queue, checked.name is None)
+        return Function(shapes, queue, self._site)
 
     async def deserialize(self, data: bytes, **settings: Any) -> Executable:
         """Load what `Executable.serialize` wrote. It takes the keyword arguments of `compile`.
@@ -272,25 +299,6 @@ class Runtime:
         else:
             dispatcher.close(cancel_queued=True)
             dispatcher.give_up("the runtime did not finish closing within its timeout")
-
-    def _launch_bytes(self, program: _programs.Program) -> int:
-        if not self._memory_limit:
-            return 0
-        # These lie on the devices between launches too. Donated weights are copied for each.
-        resident = [*program.parameters[: program.num_weights], *(p for p, _ in program.constants)]
-        needed = program.loaded.launch_bytes() - sum(
-            math.prod(program.buffer_shape(p.tensor))
-            * jax.dtypes.itemsize_bits(p.tensor.dtype)
-            // 8
-            for p in resident
-            if p.used and not p.donated
-        )
-        if needed > self._memory_limit:
-            raise CompileError(
-                f"one launch of {program.name!r} takes {needed:,} bytes on a device, so it can "
-                f"never fit in memory_limit={self._memory_limit:,}"
-            )
-        return needed
 
     def _see_out(self, error: BaseException | None = None) -> None:
         if self._dispatcher.workers.stopped.done:

@@ -6,7 +6,6 @@ import pathlib
 
 import anyio
 import click
-import jax
 import numpy as np
 
 from .. import _npz
@@ -14,6 +13,7 @@ from .._api.executable import version_of
 from .._api.runtime import Runtime
 from .._programs.program import describe
 from .._programs.staged import stored
+from .._programs.statics import as_users_see
 from .subject import Subject, takes_subject
 
 
@@ -33,7 +33,9 @@ async def _run(subject: Subject, output: str | None) -> None:
     async with Runtime(subject.devices()) as runtime:
         executable = await subject.load(runtime)
         program, inputs = version_of(executable).family.largest, subject.arguments(executable)
-        leaves = jax.tree.leaves(await executable.run(*program.call_tree.unflatten(inputs.arrays)))
+        args, keywords = program.call_with(inputs.arrays)
+        result = await executable(*args, **keywords)
+        leaves = as_users_see(program.out_tree).flatten_up_to(result)
     results = [
         np.asarray(stored(leaf), tensor.dtype)
         for leaf, tensor in zip(leaves, program.results, strict=True)

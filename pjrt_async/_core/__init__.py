@@ -5,11 +5,15 @@ from .dispatcher import Dispatcher
 from .inline import Route
 from .job import Job, Terms
 from .launch import Launch, as_error
-from .variant import Queue, Variant
+from .variant import FLAT, ON_HOST, TREE, Home, Queue, Variant
 
 __all__ = [
+    "FLAT",
+    "ON_HOST",
+    "TREE",
     "Accounts",
     "Dispatcher",
+    "Home",
     "Job",
     "Launch",
     "Queue",

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
+from .._futures import Future
 from .._scheduler import Flow
 from .._telemetry.meters import DeviceReading, Meter, Reading, Recorder, Resident
 from .._telemetry.stats import DeviceStatistics, ExecutableStatistics, total
@@ -19,12 +22,13 @@ class Accounts:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
         self.flows: dict[str, list[Flow]] = {}
+        self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        # Each is told of every call, on its caller's thread: the name, when it came, its future.
+        self.observers: list[Callable[[str, float, Future[Any]], None]] = []
         self._queues: weakref.WeakValueDictionary[Flow, Queue] = weakref.WeakValueDictionary()
         self._times_named: collections.Counter[str] = collections.Counter()
 
-    def register(
-        self, queue: Queue, resident: Resident, compile_seconds: float, make_name_unique: bool
-    ) -> None:
+    def register(self, queue: Queue, make_name_unique: bool) -> None:
         def register() -> None:
             self.dispatcher.require_open()
             name = queue.name
@@ -34,12 +38,24 @@ class Accounts:
             namesakes = self.flows.setdefault(queue.name, [])
             namesakes.append(queue.flow)
             self._queues[queue.flow] = queue
-            meter = queue.flow.meter = namesakes[0].meter
-            meter.residents.add(resident)
-            meter.compile.samples.append(compile_seconds)
+            queue.flow.meter = namesakes[0].meter
             self._merge_retired(namesakes)
 
         self.dispatcher.at_rest(register)
+
+    def add_version(
+        self, queue: Queue, resident: Resident, compile_seconds: float, launch_bytes: int
+    ) -> None:
+        """Before it takes any job. The queue has been registered."""
+
+        def add() -> None:
+            self.residents.add(resident)
+            queue.flow.meter.residents.add(resident)
+            queue.flow.meter.compile.samples.append(compile_seconds)
+            if launch_bytes > queue.flow.launch_bytes:
+                self.dispatcher.scheduler.set_launch_bytes(queue.flow, launch_bytes)
+
+        self.dispatcher.at_rest(add)
 
     def _merge_retired(self, namesakes: list[Flow]) -> None:
         """A name that is compiled again and again keeps one set of counts for all that are gone."""

@@ -74,9 +74,14 @@ class Dispatcher:
 
     # The four doors. Those that return users' callbacks leave it to their caller to run them.
 
-    def admit(self, job: Job, conditions: Sequence[Outcome[Any]] = ()) -> None:
-        """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed."""
-        self._pass(self._admit, job, conditions)
+    def admit(
+        self, job: Job, conditions: Sequence[Outcome[Any]] = (), instead_of: Job | None = None
+    ) -> None:
+        """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed.
+
+        `instead_of` has kept its place in the queue. If that one has ended, so has this.
+        """
+        self._pass(self._admit, job, conditions, instead_of)
 
     def turn_away(self, job: Job) -> bool:
         """`admit` a job only if that refuses it. So its values can still be its caller's own."""
@@ -286,14 +291,26 @@ class Dispatcher:
 
     # Under the lock.
 
-    def _admit(self, now: float, job: Job, conditions: Sequence[Outcome[Any]]) -> Job | None:
-        if self.closed is not None:
+    def _admit(
+        self,
+        now: float,
+        job: Job,
+        conditions: Sequence[Outcome[Any]],
+        instead_of: Job | None = None,
+    ) -> Job | None:
+        if instead_of is None and self.closed is not None:
             raise RuntimeClosed(self.closed)
+        if instead_of is not None and (instead_of.state is not HELD or self._given_up):
+            return None
         variant, part = job.variant, job
         leader = job.leader()
-        claim = self._donations.claim_for(job)
+        claim = self._donations.claim_for(job, instead_of=instead_of)
         if leader is None:
-            if not self.scheduler.hold(job):
+            if instead_of is not None:
+                self.scheduler.hold_instead(job, instead_of)
+                self._donations.remove(instead_of)
+                del self._pending[instead_of]
+            elif not self.scheduler.hold(job):
                 raise _queue_full(job)
             self._track(job, claim)
             job.waits, first = 1, 0  # Until it is whole.
@@ -444,7 +461,7 @@ class Dispatcher:
     def _suits(self, launch: Launch, job: Job, now: float) -> bool:
         return (
             launch.suits(job)
-            and not job.terms.forbidden
+            and not job.needs_a_worker
             and now >= self.visitors.welcome_from
             and launch.variant.speed.suits_a_caller(now, len(self.in_flight) == 1)
         )
@@ -466,6 +483,7 @@ class Dispatcher:
             self.scheduler.seat(job)
             visitors.booked[id(visit)] = launch = job.launch = job.form()
             launch.on_caller = True
+            launch.mark_outcomes()
             self.in_flight[launch] = None
             self.crew.line_up(launch)
 

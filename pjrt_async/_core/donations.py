@@ -32,12 +32,27 @@ class Donations:
         self._readers: collections.Counter[int] = collections.Counter()
 
     def claim_for(
-        self, job: Job, values: Sequence[Any] | None = None, indices: Sequence[int] | None = None
+        self,
+        job: Job,
+        values: Sequence[Any] | None = None,
+        indices: Sequence[int] | None = None,
+        instead_of: Job | None = None,
     ) -> Claim | None:
         """`check` for all of a job's values, or for some that have just come."""
-        if self.has_had_donors or job.variant.donates:
-            return self.check(job.variant, job.values[:] if values is None else values, indices)
-        return None
+        if not (self.has_had_donors or job.variant.donates):
+            return None
+        values = job.values[:] if values is None else values
+        if instead_of is None:
+            return self.check(job.variant, values, indices)
+        # Whoever has donated one of its values since has been told to use a copy.
+        later = self._donated.intersection(map(id, instead_of.values))
+        self._donated -= later
+        try:
+            claim = self.check(job.variant, values, indices)
+        finally:
+            self._donated |= later
+        own = set(map(id, instead_of.values)) - later
+        return claim._replace(spared={k for k in claim.spared if self._readers[k] > (k in own)})
 
     def are_free(self, variant: Variant, values: Sequence[Any]) -> bool:
         """Whether a visit may use its values as they are. A donor may have just ended."""

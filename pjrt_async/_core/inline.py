@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from .._devices.launchers import Launcher
 from .._loops import Loop
-from .._scheduler import Flow, Scheduler
+from .._scheduler import Cost, Flow, Scheduler
 from .._telemetry.meters import MOST_SAMPLES, LaunchRecord, Recorder
 from .donations import Donations
 from .job import Job, Terms
@@ -76,7 +76,7 @@ class Visitors:
         self.visit: Visit | None = None
         self.booked: dict[int, Launch] = {}  # By the id of the visit, until its caller asks.
         # Not the routes, which would keep a deleted executable's programs.
-        self.uncounted: list[tuple[Flow, tuple[int, ...], list[float]]] = []
+        self.uncounted: list[tuple[Flow, Cost, tuple[int, ...], list[float]]] = []
         self._lock, self._scheduler, self._donations = lock, scheduler, donations
         self._pending = pending
         self._next_drain = -inf
@@ -108,7 +108,7 @@ class Visitors:
             if self.visit is not visit:
                 return False
             if not times:
-                self.uncounted.append((route.flow, route.devices, times))
+                self.uncounted.append((route.flow, route.variant.cost, route.devices, times))
             # No call between these two, and so no place for Ctrl-C.
             self.visit = None
             times += (arrived, start, now)
@@ -122,11 +122,11 @@ class Visitors:
     def count(self) -> None:
         """Under the lock."""
         while self.uncounted:
-            flow, devices, times = self.uncounted[-1]
+            flow, cost, devices, times = self.uncounted[-1]
             taken, times[:] = times[:], ()
             del self.uncounted[-1]
             if taken:
-                self._scheduler.count(flow, devices, taken)
+                self._scheduler.count(flow, cost, devices, taken)
 
     def let_drain(self, now: float) -> bool:
         """Pause for a moment if only a few quick jobs are pending. True if they have all ended.
@@ -139,7 +139,7 @@ class Visitors:
         self._next_drain, pending = now + _DRAIN_RETRY_SECONDS, self._pending
         with self._lock:
             left = len(pending)
-            if not 0 < left <= _MOST_TO_DRAIN or not all(j.variant.speed.quick for j in pending):
+            if not 0 < left <= _MOST_TO_DRAIN or not all(job.is_quick for job in pending):
                 return False
         for _ in range(_DRAIN_STEPS):
             sleep(_DRAIN_STEP_SECONDS)

@@ -16,7 +16,7 @@ from .._loops import Loop, Place
 from .._pjrt import arrays
 from .._pjrt.arrays import is_ready
 from .._scheduler import ENDED, Scheduler
-from .variant import Variant
+from .variant import ON_HOST, TREE, Variant
 
 if TYPE_CHECKING:
     from .._arguments.signature import Signature
@@ -31,9 +31,9 @@ class Terms:
 
     priority: int = 0
     timeout: float = inf
-    devices: tuple[int, ...] = ()  # Empty for any one.
+    devices: tuple[int, ...] = ()  # Empty for wherever its program runs.
     key: str | None = None
-    flat: bool = False  # Whether the result is a list of outputs, as from PJRT, and not a tree.
+    form: int = TREE
     forbidden: tuple[str, ...] = ()  # In the result: "nan" and "inf", by JAX's debug settings.
 
 
@@ -67,7 +67,10 @@ class Job(_scheduler.Job):
 
     def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
         flow, deadline = variant.queue.flow, arrived + terms.timeout if terms.timeout < inf else inf
-        _scheduler.Job.__init__(self, flow, terms.devices, terms.priority, arrived, deadline)
+        devices = terms.devices or variant.devices
+        _scheduler.Job.__init__(
+            self, flow, devices, terms.priority, arrived, deadline, variant.cost
+        )
         self.outlives_deadline = variant.donates  # Its result is the only copy of its state.
         if flow.max_queued_bytes:
             self.nbytes = sum(value.nbytes for value in values if type(value) is not Promise)
@@ -85,6 +88,16 @@ class Job(_scheduler.Job):
         self.bound = False  # Whether other processes count on its launch.
         self.gathers = False  # Whether its task is to end the turn in which a batch gathers.
         self.launch: Launch | None = None  # One that its task is to see through.
+
+    @property
+    def is_quick(self) -> bool:
+        return self.variant.speed.quick
+
+    @property
+    def needs_a_worker(self) -> bool:
+        """Whether there is more to do with its outputs than a caller's loop can spare."""
+        terms = self.terms
+        return bool(terms.forbidden) or (terms.form == ON_HOST and not self.variant.is_on_host)
 
     def answer_to(self, loop: Loop | None, type_: ResultType) -> None:
         """The task that runs on `loop` or, without one, a future."""

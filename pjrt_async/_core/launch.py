@@ -40,11 +40,17 @@ class Launch:
     def succeeded(self) -> bool:
         return self.error is None and self.outputs is not None
 
+    @property
+    def rows(self) -> int | None:
+        """Of a batch, without its filler."""
+        return None
+
     def issue(self) -> None:
         """Hand it to XLA. That may block for as long as the program runs."""
         try:
-            if (seat := self.seat).times.proofs_wanted and not seat.has_waited:
+            if (seat := self.seat).cost.proofs_wanted and not seat.has_waited:
                 seat.has_waited = not seat.has_its_inputs()
+            self.mark_outcomes()
             self.began = monotonic()
             if is_profiling():
                 self.outputs = call_named(self.variant.queue.name, self._start)
@@ -55,6 +61,16 @@ class Launch:
             self.error = as_error(error)
             if not isinstance(error, Exception):
                 raise
+
+    def mark_outcomes(self) -> None:
+        """For `Future.timing`. A call that is split keeps the mark of its first launch."""
+        for job in self.jobs:
+            for outcome in job.outcomes:
+                if outcome.launched is None and not outcome.ending:
+                    seat = self.seat
+                    outcome.launched = self.variant.mark(
+                        job.arrived, seat.launched, seat.devices, self.rows
+                    )
 
     def is_ready(self) -> bool:
         """Whether `collect` would not wait. A result that has failed is ready too."""

@@ -50,7 +50,7 @@ class _Inlet:
         self._name = parameter.name
         self._donated = parameter.donated
         self.sharding = self._alike = sharding
-        self._aval = arrays.make_aval(shape, dtype, sharding)
+        self._aval = arrays.make_aval(shape, dtype, sharding, parameter.tensor.weak_type)
         every = arrays.devices_in_order(sharding)
         self._devices = addressable(every)
         self._is_global = len(self._devices) < len(every)
@@ -253,6 +253,14 @@ class Launcher:
         """`weights` are what `install` gave."""
         arguments = [inlet.take(values[index]) for index, inlet in self._inlets]
         return self._resident(weights) + arguments
+
+    def put(self, values: Sequence[Any]) -> list[Any]:
+        """The first few values, as arrays that a launch takes as they are."""
+        inlets = dict(self._inlets)
+        return [
+            p.tensor.presented((inlets.get(i) or self._inlet(p)).take(value))
+            for i, (p, value) in enumerate(zip(self.program.call_parameters, values, strict=False))
+        ]
 
     def _resident(self, weights: list[Array]) -> list[Array]:
         resident = self._constants + weights

@@ -12,26 +12,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arguments.signature import checked_weight
+from .._arguments.leaves import checked_weight
 from .._arguments.staging import copy_on_devices
 from .._errors import InvalidArgument, unexpected
 from .._pjrt import arrays
 from .._pjrt.arrays import Array
+from .._programs.statics import Static, with_statics
 from .._programs.trees import check_limits
+from .._telemetry.meters import Label
 from .launchers import Launcher
 
 
 class Snapshot:
     """One tree, as private copies and as what each launcher passes to XLA."""
 
-    _serials = itertools.count()
-
-    def __init__(self, tree: Any) -> None:
-        self.serial = next(self._serials)
+    def __init__(self, tree: Any, serial: int) -> None:
+        self.serial = serial
         self.structure: Any
         try:
             check_limits("weights", tree)
-            leaves, self.structure = jax.tree.flatten_with_path(tree)
+            if type(arrays_only := with_statics("weights", tree)) is Static:
+                raise unexpected("weights", "an array or a scalar", tree)
+            leaves, self.structure = jax.tree.flatten_with_path(arrays_only)
         except InvalidArgument:
             raise
         except (TypeError, ValueError):
@@ -59,7 +61,8 @@ class Snapshot:
 class Weights:
     """A pytree of arrays that executables share: one copy on each device, swapped together.
 
-    The tree is copied, so the caller may change, donate or free its own afterwards.
+    The tree is copied, so the caller may change, donate or free its own afterwards. Leaves that
+    are not arrays or numbers, such as an Equinox module's activation, are compiled in.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -78,24 +81,33 @@ class WeightStore:
     """Owns the current snapshot, and keeps it on the devices of every launcher that uses it."""
 
     def __init__(self, tree: Any) -> None:
-        self.current = Snapshot(tree)  # A launch reads this once, and so never mixes two trees.
+        self.serials = itertools.count()  # In the order of the calls that give trees.
+        # A launch reads this once, and so never mixes two trees.
+        self.current = Snapshot(tree, next(self.serials))
+        self.labels: weakref.WeakSet[Label] = weakref.WeakSet()  # Of the versions that use it.
+        self._loaded_for: weakref.WeakSet[Label] = weakref.WeakSet()
         self._lock = threading.Lock()  # Held for as long as a transfer takes: never on a loop.
 
     def example(self) -> Any:
         current = self.current
         return current.structure.unflatten(current.leaves)
 
-    def next_snapshot(self, tree: Any) -> Snapshot:
-        snapshot, expected = Snapshot(tree), self.current.structure
+    def next_snapshot(self, tree: Any, serial: int) -> Snapshot:
+        snapshot, expected = Snapshot(tree, serial), self.current.structure
         if snapshot.structure != expected:
             raise InvalidArgument(
                 f"weights: expected the structure {expected}, got {snapshot.structure}"
             )
         return snapshot
 
-    def attach(self, launchers: Iterable[Launcher]) -> None:
+    def attach(self, launchers: Iterable[Launcher], label: Label) -> None:
         with self._lock:
+            self.labels.add(label)
+            self._loaded_for.add(label)
             self.current.install(launchers)
+
+    def is_loaded_for(self, label: Label) -> bool:
+        return label in self._loaded_for
 
     def bytes_on(self, launchers: Iterable[Launcher]) -> int:
         installed = self.current.installed
@@ -114,11 +126,13 @@ class WeightStore:
         with self._lock:
             snapshot.install(list(self.current.installed))
 
-    def swap(self, snapshot: Snapshot) -> None:
+    def swap(self, snapshot: Snapshot, version: str | None) -> None:
         with self._lock:
             snapshot.install([k for k in self.current.installed if k not in snapshot.installed])
             if snapshot.serial > self.current.serial:  # Of two calls that overlap, the later wins.
                 self.current = snapshot
+                for label in list(self.labels) if version is not None else ():
+                    label.text = version
 
 
 def _private_copy(path: Any, leaf: Any) -> Any:

@@ -1,7 +1,11 @@
 """Makes jobs of calls, and launches of jobs: one for one, from parts, or from rows."""
 
+from typing import TypeAlias
+
 from .direct import WholeFormer
 from .parts import PartsFormer, PartsJob
 from .rows import RowsFormer
 
-__all__ = ["PartsFormer", "PartsJob", "RowsFormer", "WholeFormer"]
+Former: TypeAlias = WholeFormer | RowsFormer
+
+__all__ = ["Former", "PartsFormer", "PartsJob", "RowsFormer", "WholeFormer"]

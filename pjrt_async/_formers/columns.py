@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
-from .._batching import Batching, padded_axes
+from .._arguments.staging import copy_on_devices
+from .._batching import ROWS, Batching
 from .._devices.weights import Snapshot
 from .._errors import unexpected
 from .._pjrt import arrays
 from .._pjrt.arrays import Shape
-from .._programs import Parameter, Program, Tensor
+from .._programs import Parameter, Program
+from .._programs.axes import Axes, BatchPlan
 
 HostArray: TypeAlias = ndarray[Any, Any]
 
@@ -27,17 +29,30 @@ _WORTH_ALIGNING_BYTES = 16_384
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A leaf of the arguments or results, in one bucket."""
+    """A leaf of the arguments that has rows, in one bucket."""
 
     row_shape: Shape
     dtype: np.dtype[Any]
-    padding: Any = None  # For an argument whose rows may be shorter.
+    padding: Any  # If its rows may be shorter.
+    axis: int | None  # Of the rows. None where each call is one row, without that axis.
 
-    @staticmethod
-    def of(program: Program, tensor: Tensor, padding: Any = None) -> Column:
-        return Column(tensor.shape[1 + (program.num_replicas > 1) :], tensor.dtype, padding)
+    def rows_of(self, value: HostArray, start: int, end: int) -> HostArray:
+        return (
+            value if self.axis is None else value[(*[slice(None)] * self.axis, slice(start, end))]
+        )
 
     def joined(
+        self, parts: Sequence[HostArray], rows: int, each: int, replicas: int, repeats: bool
+    ) -> HostArray:
+        """A batch in which every replica has `each` rows."""
+        if (axis := self.axis) != 0:
+            parts = [part[None] if axis is None else np.moveaxis(part, axis, 0) for part in parts]
+        batch = self._filled(parts, rows, each * replicas, repeats)
+        if first := int(replicas > 1):
+            batch = batch.reshape(replicas, each, *self.row_shape)
+        return np.ascontiguousarray(np.moveaxis(batch, first, first + axis)) if axis else batch
+
+    def _filled(
         self, parts: Sequence[HostArray], rows: int, capacity: int, repeats: bool
     ) -> HostArray:
         shape = (capacity, *self.row_shape)
@@ -56,6 +71,36 @@ class Column:
         if rows < capacity:
             batch[rows:] = batch[rows - 1] if repeats else 0
         return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedColumn:
+    """A leaf that all the calls of a batch have in common. It stays where it is."""
+
+    is_donated: bool
+
+    def joined(self, parts: Sequence[Any], *_: object) -> Any:
+        value = parts[0]
+        if not self.is_donated:
+            return value
+        return value.copy() if type(value) is ndarray else copy_on_devices(value)
+
+
+def columns_of(
+    program: Program, batching: Batching, plan: BatchPlan
+) -> list[Column | SharedColumn]:
+    def column(parameter: Parameter, axes: Axes, pad_value: Any) -> Column | SharedColumn:
+        if axes is None:
+            return SharedColumn(parameter.donated)
+        shape, axis = list(parameter.tensor.shape[program.num_replicas > 1 :]), axes.index(ROWS)
+        del shape[axis]
+        is_padded = any(name in (batching.pad_to or ()) for name in axes)
+        padding = _padding(parameter, pad_value) if is_padded else None
+        return Column(
+            tuple(shape), parameter.tensor.dtype, padding, None if batching.vmap else axis
+        )
+
+    return list(map(column, program.call_parameters, plan.axes, plan.pad_values))
 
 
 class Split:
@@ -79,21 +124,6 @@ class Split:
             self._missing -= end - start
             if not self._missing:
                 done(self._leaves)
-
-
-def paddings(batching: Batching, program: Program, ranks: list[int]) -> list[Any]:
-    """What each leaf is padded with, or None if it has no padded axis."""
-    arguments, given = program.call_tree.children(), batching.pad_value
-    each = given if isinstance(given, tuple) else (given,) * len(arguments)
-    if len(each) != len(arguments):
-        raise unexpected(
-            "pad_value", f"one number, or one for each of {len(arguments)} arguments", given
-        )
-    values = [v for v, tree in zip(each, arguments, strict=True) for _ in range(tree.num_leaves)]
-    return [
-        _padding(parameter, value) if padded_axes(batching, rank) else None
-        for parameter, value, rank in zip(program.call_parameters, values, ranks, strict=True)
-    ]
 
 
 def _padding(parameter: Parameter, value: Any) -> HostArray:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from math import inf
 from time import monotonic
 from typing import Any
 
 from .._arguments.signature import Chained, Signature
 from .._assignment import Fleet
-from .._core import Dispatcher, Job, Launch, Route, Terms, Variant, as_error
+from .._core import ON_HOST, Dispatcher, Job, Launch, Route, Terms, Variant, as_error
 from .._core.inline import Visit
 from .._errors import ExecutionError
-from .._futures import ResultType
+from .._futures import Outcome
 from .._loops import Loop
 from .._pjrt.arrays import Array, block_until_ready
 from .._pjrt.profiler import call_named, is_profiling
+from .._scheduler import AnyOf
 from .whole import WholeJobs
 
 
@@ -26,16 +29,20 @@ class WholeFormer:
     ) -> None:
         self._jobs = jobs = WholeJobs(variant, fleet)
         self._variant, self._signature, self._dispatcher = variant, signature, dispatcher
-        self._speed, self._times = variant.speed, variant.times
+        self._speed, self._cost = variant.speed, variant.cost
         self._visitors, self._open_at = dispatcher.visitors, dispatcher.scheduler.open_at
         self._routes = {  # By their first device.
             devices[0]: Route(variant, devices, launcher, jobs.new)
             for devices, launcher in variant.launchers.items()
         }
         self._only_route = None if jobs.has_choice else next(iter(self._routes.values()), None)
+        self._turns = itertools.cycle(self._routes) if isinstance(variant.devices, AnyOf) else None
+        self._is_assigned = int(bool(variant.devices))
+        self._slow_form = None if variant.is_on_host else ON_HOST
 
-    def result_type(self, terms: Terms) -> ResultType:
-        return self._jobs.types[terms.flat]
+    def conditions(self, job: Job) -> Sequence[Outcome[Any]]:
+        """What it waits for beside its promises."""
+        return ()
 
     def new_job(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
         job = self._jobs.new(values, terms, arrived, loop)
@@ -44,7 +51,8 @@ class WholeFormer:
         return job
 
     def start(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Any:
-        """The job, once it has been admitted; or its result, if that came at once.
+        """The job, once it has been admitted; or, if that came at once, its result: for a
+        caller without a `loop`, as an outcome.
 
         A tiny program takes 5 µs, so each call of a function here costs it 2%.
         """
@@ -53,13 +61,16 @@ class WholeFormer:
             not (speed.quick or speed.suits_a_caller(start, self._is_alone(loop)))
             or type(values) is Chained
             or terms.forbidden
+            or terms.form == self._slow_form
             or start < visitors.welcome_from
-            or start + self._times.least >= arrived + terms.timeout
+            or start + self._cost.least >= arrived + terms.timeout
         ):
             return self._admit(values, terms, arrived, loop)
         if (route := self._only_route) is None:
             device = terms.devices[0] if terms.devices else self._jobs.home(values)[0]
-            if device is None:
+            if device is None and self._turns is not None:
+                device = self._next_group(self._turns)
+            elif device is None:
                 idle = self._open_at[0]
                 device = 0 if idle & 1 or not idle else (idle & -idle).bit_length() - 1
             route = self._routes[device]
@@ -70,7 +81,7 @@ class WholeFormer:
                 if loop and speed.quick and visitors.let_drain(start):
                     return self.start(values, terms, arrived, loop)
                 return self._admit(values, terms, arrived, loop)
-            launch = route.launcher.quick[1 if terms.devices else 0]
+            launch = route.launcher.quick[1 if terms.devices else self._is_assigned]
             if (weights := self._variant.weights) is not None:
                 values = weights.current.installed[route.launcher] + values
             if is_profiling():
@@ -95,9 +106,15 @@ class WholeFormer:
             if not speed.quick:
                 speed.note_run(inf, now - start, now)
             speed.last_used = now
-            if visitors.leave(visit, now):
-                return self._jobs.types[terms.flat].present(outputs)
-            return self._go_on(visit, outputs)
+            if not visitors.leave(visit, now):
+                return self._go_on(visit, outputs)
+            type_ = self._jobs.types[terms.form]
+            if loop is not None:
+                return type_.present(outputs)
+            outcome = Outcome.of(type_, type_.present(outputs))
+            outcome.launched = self._variant.mark(arrived, start, route.devices)
+            outcome.ended_at = now
+            return outcome
         except BaseException as error:
             if visitors.visit is not visit and id(visit) not in visitors.booked:
                 raise  # A refusal, or Ctrl-C before or after the visit.
@@ -105,6 +122,13 @@ class WholeFormer:
                 return self._go_on(visit, failure=error)
             self._go_on(visit, failure=ExecutionError(repr(error)))
             raise
+
+    def _next_group(self, turns: Iterator[int]) -> int:
+        """The first device of an idle group, if there is one. They take turns."""
+        for device in itertools.islice(turns, len(self._routes)):
+            if self._open_at[0] & (mask := self._routes[device].mask) == mask:
+                break
+        return device
 
     def _is_alone(self, loop: Loop | None) -> bool:
         return not self._dispatcher.in_flight and not (loop and loop.yielding)

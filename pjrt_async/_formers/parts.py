@@ -10,7 +10,7 @@ from math import inf
 from typing import Any, cast
 
 from .._arguments.signature import Signature
-from .._core import Job, Launch, Terms, Variant, as_error
+from .._core import FLAT, Job, Launch, Terms, Variant, as_error
 from .._core.variant import result_type
 from .._core.workers import Workers
 from .._devices.launchers import GangLauncher
@@ -34,7 +34,7 @@ class PartsFormer:
         self.launcher = cast(GangLauncher, launcher)
         self.workers = workers
         shapes = [program.part_shape(tensor) for tensor in program.results]
-        self.type = result_type(None, program.results, shapes)
+        self.type = result_type(None, program.results, shapes, FLAT)
         self.runs_alone = helpers.runs_alone(program)
         self.lacking = [collections.OrderedDict[PartsJob, None]() for _ in self._gang]
         self._variant, self._signature = variant, signature
@@ -46,7 +46,7 @@ class PartsFormer:
         job.former, job.positions, job.signature = self, list(rows), self._signature
         job.is_alone = job.is_gathered = False
         job.given_leader = None
-        job.outcomes = [Outcome(self.type, job.flow.meter) for _ in terms.devices]
+        job.outcomes = [Outcome(self.type, job.flow.meter) for _ in job.devices]
         return job
 
     def new_part(self, position: int, values: list[Any], terms: Terms, arrived: float) -> PartsJob:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-from collections.abc import Mapping
+import weakref
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from math import inf
 from typing import Any, cast
 
@@ -13,51 +14,64 @@ import numpy as np
 from numpy import ndarray
 
 from .._arguments.signature import Chained, Signature
-from .._batching import Batching, every_bucket
+from .._batching import ROWS, Batching, every_bucket
 from .._core import Dispatcher, Job, Launch, Terms, Variant, as_error
 from .._core.inputs import readiness
 from .._core.launch import Endings
-from .._core.variant import result_type
-from .._errors import Error, InvalidArgument, unexpected
-from .._futures import Promise, ResultType
+from .._core.variant import FORMS, result_type
+from .._errors import Error, InvalidArgument
+from .._futures import Outcome, Promise, ResultType
 from .._loops import Loop
-from .._pjrt.arrays import Array, download, is_ready
+from .._pjrt.arrays import Array, DeviceArray, download, is_ready, sharding_of
 from .._pjrt.debugging import refuse_forbidden
 from .._pjrt.executables import has_side_effects
 from .._programs import Key
+from .._programs.axes import BatchPlan, in_a_call, unequal
 from .._scheduler import Batch, Group, Rows, Scheduler
 from .._telemetry.meters import LaunchRecord
-from .columns import Column, HostArray, Split, paddings
+from .columns import Column, HostArray, SharedColumn, Split, columns_of
 
 # What joining and splitting may take for each call: less than that call itself took.
 _SECONDS_A_CALL = 4e-6
+# In place of the axis of a leaf's rows.
+_ONE_ROW, _SHARED = -1, -2
 
 
 class _Bucket:
     """The variants for one length of each padded axis."""
 
-    def __init__(self, variants: dict[int, Variant], padding: list[Any], repeats: bool) -> None:
+    def __init__(
+        self, variants: dict[int, Variant], batching: Batching, plan: BatchPlan, repeats: bool
+    ) -> None:
         """`variants` are keyed by size, in ascending order."""
         self.variants = variants
         self.largest = variants[max(variants)]
-        self.times = {size: variant.times for size, variant in variants.items()}
-        self.flops = {size: variant.program.flops for size, variant in variants.items()}
-        program = self.largest.program
+        self.costs = {size: variant.cost for size, variant in variants.items()}
+        program, vmap = self.largest.program, batching.vmap
         self.replicas = program.num_replicas
         self.repeats = repeats  # Whether a batch is filled with a real row, and not with zeros.
-        pairs = zip(program.call_parameters, padding, strict=True)
-        self.arguments = [Column.of(program, p.tensor, value) for p, value in pairs]
-        tree, tensors = program.out_tree, program.results
-        results = [Column.of(program, tensor) for tensor in tensors]
+        self.arguments = columns_of(program, batching, plan)
+        self.vmap = vmap
+        tree, tensors, names = program.out_tree, program.results, list(batching.pad_to or ())
+        row_shapes = [tensor.shape[1 + (self.replicas > 1) :] for tensor in tensors]
 
-        @functools.lru_cache(256)
-        def type_for(rows: int, flat: bool) -> ResultType:
-            shapes = [(rows, *column.row_shape) for column in results]
-            return result_type(None if flat else tree, tensors, shapes)
+        @functools.lru_cache(1024)
+        def shapes_for(lengths: tuple[int, ...]) -> list[list[int]]:
+            """Of a row of each result, for a caller whose padded axes have these lengths."""
+            shapes = list(map(list, row_shapes))
+            for result, axis, name, offset in plan.followers:
+                shapes[result][axis - 1] = max(0, lengths[names.index(name)] + offset)
+            return shapes
 
-        self.type_for = type_for
-        self.present = [type_for(1, flat).present for flat in (False, True)]
-        self.is_bare = tree == jax.tree.structure(0) and tensors[0].jax_dtype is None
+        @functools.lru_cache(1024)
+        def type_for(rows: int, lengths: tuple[int, ...], form: int) -> ResultType:
+            shapes = [(*[rows] * (not vmap), *shape) for shape in shapes_for(lengths)]
+            return result_type(tree, tensors, shapes, form, on_host=True)
+
+        self.type_for, self.shapes_for = type_for, shapes_for if plan.followers else None
+        self.present = [type_for(1, (0,) * len(names), form).present for form in FORMS]
+        is_one_array = tree == jax.tree.structure(0) and tensors[0].jax_dtype is None
+        self.is_bare = is_one_array and not (vmap or plan.followers)
 
 
 class RowsFormer:
@@ -67,53 +81,80 @@ class RowsFormer:
         self,
         variants: Mapping[Key, Variant],
         batching: Batching,
+        plan: BatchPlan,
         signature: Signature,
         dispatcher: Dispatcher,
     ) -> None:
         self._signature, self._dispatcher = signature, dispatcher
         self._max_wait = batching.max_wait
-        program = variants[max(variants)].program
-        self._parameters = program.call_parameters
-        skipped = int(program.num_replicas > 1)
-        ranks = [p.tensor.as_users_see_it().ndim - skipped for p in self._parameters]
-        # Each padded axis, its buckets, and the leaves that have it.
-        self._axes = [
-            (axis, lengths, [i for i, rank in enumerate(ranks) if axis < rank])
-            for axis, lengths in (batching.pad_to or {}).items()
+        self._parameters = variants[max(variants)].program.call_parameters
+        self._row_axes = [
+            _SHARED if axes is None else _ONE_ROW if batching.vmap else axes.index(ROWS)
+            for axes in plan.axes
         ]
-        padding = paddings(batching, program, ranks)
+        self._shared = [i for i, axes in enumerate(plan.axes) if axes is None]
+        places = [
+            (name, (i, axis))
+            for i, axes in enumerate(plan.axes)
+            for axis, name in enumerate(in_a_call(axes, batching))
+        ]
+        # Each padded name, and the leaves and axes that have it.
+        self._padded = [(n, [p for name, p in places if name == n]) for n in batching.pad_to or ()]
+        self._limits = list((batching.pad_to or {}).values())
         repeats = batching.filler == "repeat" or (
             batching.filler is None and not any(map(_could_tell, variants.values()))
         )
         self._buckets = {
             lengths: _Bucket(
-                {n: v for (n, own), v in variants.items() if own == lengths}, padding, repeats
+                {n: v for (n, own), v in variants.items() if own == lengths},
+                batching,
+                plan,
+                repeats,
             )
             for lengths in every_bucket(batching)
         }
-        self._groups: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[_Bucket, Group]] = {}
+        # With shared arguments there is no end of groups, so each lasts only as long as its jobs.
+        self._groups: MutableMapping[Hashable, _Group] = (
+            weakref.WeakValueDictionary() if self._shared else {}
+        )
 
     def new_job(
         self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None
     ) -> _RowsJob:
-        rows, on_host = values[0].shape[0], not terms.forbidden
-        for value in values:
-            if type(value) is not ndarray:
+        rows, on_host = 0, not terms.forbidden
+        for value, axis in zip(values, self._row_axes):  # noqa: B905 (slow)
+            if type(value) is not ndarray and not (axis == _SHARED and _is_at_hand(value)):
                 on_host = False
-            if value.shape[0] != rows:
-                raise self._uneven(values)
-        key = (self._lengths(values) if self._axes else (), terms.devices)
-        bucket, group = self._groups.get(key) or self._new_group(*key)
-        job = _RowsJob(bucket.largest, values, terms, arrived)
-        job.group, job.rows, job.on_host, job.split = group, rows, on_host, None
+            if axis >= 0 and value.shape[axis] != rows:
+                if rows:
+                    places = [(i, axis) for i, axis in enumerate(self._row_axes) if axis >= 0]
+                    raise self._unequal(ROWS, places, values)
+                rows = value.shape[axis]
+        lengths: tuple[int, ...] = ()
+        bucket = lengths
+        if self._padded:
+            lengths = self._lengths(values)
+            bucket = tuple(b[bisect_left(b, n)] for b, n in zip(self._limits, lengths))  # noqa: B905
+        key: tuple[Any, ...] = (bucket, terms.devices)
+        if self._shared:
+            key += tuple(_identity(values[i]) for i in self._shared)
+        group = self._groups.get(key) or self._new_group(key, values)
+        job = _RowsJob(group.bucket.largest, values, terms, arrived)
+        job.group, job.rows, job.on_host, job.split = group, rows or 1, on_host, None
         job.taken = job.finished = 0
+        job.lengths = lengths
         if loop is None:
-            job.answer_to(None, bucket.type_for(rows, terms.flat))
+            job.answer_to(None, group.bucket.type_for(rows, lengths, terms.form))
         else:
             job.loop, job.place = loop, loop.new_place()
         if not on_host and type(values) is Chained:
             job.signature = self._signature
         return job
+
+    def conditions(self, job: Job) -> Sequence[Outcome[Any]]:
+        """A batch must not wait for one caller's array."""
+        unready = [v for v in job.values if type(v) not in (ndarray, Promise) and not is_ready(v)]
+        return [readiness(unready, self._dispatcher.workers)] if unready else ()
 
     def start(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
         """The job, once it has been admitted."""
@@ -122,32 +163,44 @@ class RowsFormer:
             may_join = loop is not None and job.group.turn is loop and terms.timeout == inf
             if not (may_join and self._dispatcher.join(job)):
                 self._dispatcher.admit(job)
-            return job
-        # A batch must not wait for one caller's array.
-        unready = [v for v in values if type(v) not in (ndarray, Promise) and not is_ready(v)]
-        self._dispatcher.admit(
-            job, [readiness(unready, self._dispatcher.workers)] if unready else ()
-        )
+        else:
+            self._dispatcher.admit(job, self.conditions(job))
         return job
 
     def _lengths(self, values: list[Any]) -> tuple[int, ...]:
-        return tuple(
-            lengths[bisect.bisect_left(lengths, max(values[i].shape[axis] for i in leaves))]
-            for axis, lengths, leaves in self._axes
-        )
+        lengths = []
+        for name, places in self._padded:
+            found = {values[i].shape[axis] for i, axis in places}
+            if len(found) > 1 and isinstance(name, str):
+                raise self._unequal(name, places, values)
+            lengths.append(max(found))
+        return tuple(lengths)
 
-    def _new_group(
-        self, lengths: tuple[int, ...], devices: tuple[int, ...]
-    ) -> tuple[_Bucket, Group]:
-        bucket = self._buckets[lengths]
-        group = Group(bucket.times, self._max_wait, functools.partial(_Batch, bucket, devices))
-        return self._groups.setdefault((lengths, devices), (bucket, group))  # Threads may race.
+    def _new_group(self, key: tuple[Any, ...], values: list[Any]) -> _Group:
+        bucket = self._buckets[key[0]]
+        devices = key[1] or bucket.largest.devices
+        group = _Group(bucket.costs, self._max_wait, functools.partial(_Batch, bucket, devices))
+        group.bucket, group.shared = bucket, [values[i] for i in self._shared]
+        return self._groups.setdefault(key, group)  # Threads may race.
 
-    def _uneven(self, values: list[Any]) -> InvalidArgument:
-        parameters, rows = self._parameters, values[0].shape[0]
-        i = next(i for i, value in enumerate(values) if value.shape[0] != rows)
-        expected = f"{rows} rows, as in {parameters[0].name}"
-        return unexpected(parameters[i].name, expected, values[i].shape[0])
+    def _unequal(
+        self, name: str, places: list[tuple[int, int]], values: list[Any]
+    ) -> InvalidArgument:
+        (other, usual), *rest = [(self._parameters[i].name, values[i].shape[a]) for i, a in places]
+        return unequal(name, *next(each for each in rest if each[1] != usual), other, usual)
+
+
+class _Group(Group):
+    bucket: _Bucket
+    shared: list[Any]  # Kept alive, so that no other object gets one of the ids in its key.
+
+
+def _identity(shared: Any) -> Hashable:
+    return shared.tobytes() if type(shared) is ndarray and not shared.ndim else id(shared)
+
+
+def _is_at_hand(shared: Any) -> bool:
+    return type(shared) is DeviceArray and sharding_of(shared).num_devices == 1 and is_ready(shared)
 
 
 def _could_tell(variant: Variant) -> bool:
@@ -159,8 +212,9 @@ def _could_tell(variant: Variant) -> bool:
 
 
 class _RowsJob(Job, Rows):
-    __slots__ = ("on_host", "split")
-    on_host: bool  # Whether all its values are numpy's, and its results need no check.
+    __slots__ = ("lengths", "on_host", "split")
+    lengths: tuple[int, ...]  # Its own, along each padded axis.
+    on_host: bool  # Whether all its rows are numpy's, and its results need no check.
     split: Split | None
 
     def enqueue(self, scheduler: Scheduler, now: float) -> None:
@@ -172,24 +226,31 @@ class _RowsJob(Job, Rows):
         weights = self.variant.weights
         self.split = Split(self.rows, None if weights is None else weights.current)
 
-    def host_values(self, start: int, end: int) -> list[HostArray] | None:
+    def host_values(
+        self, columns: Sequence[Column | SharedColumn], start: int, end: int
+    ) -> list[HostArray] | None:
         values = self.values  # Read once: its deadline may empty it at any time.
         if not values or self.ended_at < inf:
             return None
-        if self.on_host:
-            return values if end - start == self.rows else [value[start:end] for value in values]
+        if self.on_host and end - start == self.rows:
+            return values
         for value, parameter in zip(values, self.variant.parameters, strict=True):
             if type(value) is not ndarray and value.is_deleted():
                 raise InvalidArgument(
                     f"{parameter.name} was deleted or donated before its job launched"
                 )
-        return [np.array(np.asarray(value)[start:end]) for value in values]
+        return [
+            np.array(column.rows_of(np.asarray(value), start, end), copy=not self.on_host)
+            if isinstance(column, Column)
+            else value
+            for column, value in zip(columns, values, strict=True)
+        ]
 
 
 class _Batch(Batch):
     def __init__(self, bucket: _Bucket, devices: tuple[int, ...], priority: int) -> None:
         super().__init__(bucket.largest.queue.flow, devices, priority)
-        self.bucket, self.flops_by_size = bucket, bucket.flops
+        self.bucket = bucket
 
     def form(self) -> Launch:
         return _RowsLaunch(
@@ -210,6 +271,10 @@ class _RowsLaunch(Launch):
     @property
     def excused(self) -> float:
         return len(self.jobs) * _SECONDS_A_CALL
+
+    @property
+    def rows(self) -> int:
+        return self.seat.rows
 
     def suits(self, job: Job) -> bool:
         return job.loop is not None and self.seat.owner is job.loop
@@ -242,11 +307,9 @@ class _RowsLaunch(Launch):
         replicas = bucket.replicas
         each = -(-batch.size // replicas)
         values = [
-            column.joined(parts, rows, each * replicas, bucket.repeats)
+            column.joined(parts, rows, each, replicas, bucket.repeats)
             for column, parts in zip(bucket.arguments, zip(*table, strict=True), strict=True)
         ]
-        if replicas > 1:
-            values = [value.reshape(replicas, each, *value.shape[1:]) for value in values]
         launcher = self.variant.launchers[batch.devices]
         snapshot = (split := self.jobs[0].split) and split.weights
         weights = snapshot.installed[launcher] if snapshot else self.variant.weights_on(launcher)
@@ -256,7 +319,7 @@ class _RowsLaunch(Launch):
         rows, table = 0, []
         for job, (start, end) in zip(self.jobs, self.seat.pieces(), strict=True):
             try:
-                values = job.host_values(start, end)
+                values = job.host_values(self.seat.bucket.arguments, start, end)
             except Exception as error:
                 self._left_out[job] = as_error(error)
                 continue
@@ -284,13 +347,17 @@ class _RowsLaunch(Launch):
             first, stop = stop, stop + end - start
             give = functools.partial(self._give, job)
             try:
+                pieces = [host[first:stop] for host in hosts]
+                if bucket.shapes_for is not None:
+                    pairs = zip(pieces, bucket.shapes_for(job.lengths), strict=True)
+                    pieces = [piece[:, *map(slice, shape)] for piece, shape in pairs]
                 if end - start == job.rows:
-                    give([host[first:stop].copy() for host in hosts])
+                    give([(piece[0, ...] if bucket.vmap else piece).copy() for piece in pieces])
                 elif (split := job.split) is not None:
-                    split.fill(start, end, [host[first:stop] for host in hosts], give)
+                    split.fill(start, end, pieces, give)
             except Exception as error:
                 self._left_out[job] = as_error(error)
 
     def _give(self, job: _RowsJob, leaves: list[HostArray]) -> None:
         refuse_forbidden(job.terms.forbidden, self.variant.queue.name, leaves)
-        job.result = self.seat.bucket.present[job.terms.flat](leaves)
+        job.result = self.seat.bucket.present[job.terms.form](leaves)

@@ -10,7 +10,7 @@ from typing import Any
 from .._assignment import Fleet
 from .._core import Job, Launch, Terms, Variant
 from .._core.launch import Endings
-from .._core.variant import result_type
+from .._core.variant import FORMS, result_type
 from .._loops import Loop
 from .._pjrt import arrays
 from .._pjrt.arrays import Array, DeviceArray, sharding_of
@@ -30,35 +30,30 @@ class WholeJobs:
         self.variant = variant
         self.has_choice = len(variant.launchers) > 1
         self.is_on_cpu = fleet.devices[0].platform == "cpu"
-        # Indexed by `Terms.flat`.
-        self.types = [result_type(t, results, shapes) for t in (variant.program.out_tree, None)]
+        self.types = [result_type(variant.program.out_tree, results, shapes, f) for f in FORMS]
+        self.gangs = {devices[0]: devices for devices in variant.launchers}  # By their first.
+        homes = {frozenset(fleet.devices[d] for d in gang): i for i, gang in self.gangs.items()}
         # The donated values come first: they tie a job to their device.
         donated = variant.donated
         self._order = sorted(range(len(donated)), key=lambda index: not donated[index])
         self._position_of: Callable[[Any], int | None] = functools.lru_cache(256)(
-            functools.partial(_position_of, fleet)
+            lambda sharding: homes.get(frozenset(sharding.device_set))
         )
 
     def new(self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None) -> Job:
         job = _WholeJob(self.variant, values, terms, arrived)
         job.maker = self
-        job.answer_to(loop, self.types[terms.flat])
+        job.answer_to(loop, self.types[terms.form])
         return job
 
     def home(self, values: list[Any]) -> tuple[int | None, int]:
-        """The device that a portable job prefers, and the index of the value that lies there."""
+        """The first device of the place that a job prefers, and the index of a value there."""
         for index in self._order:
             if type(value := values[index]) is DeviceArray:
                 position = self._position_of(sharding_of(value))
                 if position is not None:
                     return position, index
         return None, 0
-
-
-def _position_of(fleet: Fleet, sharding: Any) -> int | None:
-    """If it lies on just one of the runtime's devices."""
-    first, *others = sharding.device_set
-    return None if others else fleet.positions.get(first)
 
 
 class _WholeJob(Job):
@@ -71,7 +66,7 @@ class _WholeJob(Job):
             if near is not None and (
                 self.variant.donated[index] or self._had_better_wait(index, scheduler.load[near])
             ):
-                self.devices = (near,)
+                self.devices = self.maker.gangs[near]
         scheduler.enqueue(self, now)
 
     def form(self) -> Launch:
@@ -96,7 +91,7 @@ class _WholeLaunch(Launch):
         speed = self.variant.speed
         # A quick launch is bound by the GIL, and more of them in flight would gain nothing.
         is_known = speed.seconds < inf and not speed.quick
-        self.seat.flow.work = int(speed.seconds * 1e6) if is_known else UNKNOWN_WORK
+        self.seat.cost.work = int(speed.seconds * 1e6) if is_known else UNKNOWN_WORK
         return Launch.conclude(self, scheduler, now)
 
     def _start(self) -> list[Array] | None:
@@ -107,10 +102,11 @@ class _WholeLaunch(Launch):
         if job.near is not None and job.near != job.devices[0] and job.maker.is_on_cpu:
             values = arrays.small_ones_on_host(values)
         # JAX lets results from different devices meet, unless somebody chose those devices.
-        return launcher.run(variant.weights_on(launcher), values, bool(job.terms.devices))
+        committed = bool(job.terms.devices or variant.devices)
+        return launcher.run(variant.weights_on(launcher), values, committed)
 
     def _distribute(self) -> None:
         job = self.seat
         if job.terms.forbidden:
             refuse_forbidden(job.terms.forbidden, self.variant.queue.name, self.outputs)
-        job.result = job.maker.types[job.terms.flat].present(self.outputs)
+        job.result = job.maker.types[job.terms.form].present(self.outputs)

@@ -6,16 +6,18 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import jax
 
 from .._errors import Error, InvalidArgument, JobCancelled, checked_seconds, unexpected
-from .._loops import uninterrupted
-from .outcome import Callbacks, Outcome, call_safely, run_all
+from .._loops import Callbacks, uninterrupted
+from .outcome import NotYet, Outcome, call_safely, run_all
+from .timing import Timing, timing_of
 
 T = TypeVar("T")
 
@@ -28,7 +30,8 @@ class Future(Generic[T]):
     Cancelling a task that awaits a future leaves the job alone; `cancel` removes it.
 
     Given as an argument, it makes the new job wait for it. `future[0]` and `future["name"]` are
-    futures of a part of the result, and a future of a tuple or list can be unpacked.
+    futures of a part of the result: an item, or a field of a named tuple or dataclass. A future of
+    a tuple or list can be unpacked, which blocks while its call is still being compiled.
     """
 
     __slots__ = ("__weakref__", "_kept", "_outcome", "_path")
@@ -37,6 +40,14 @@ class Future(Generic[T]):
         self._outcome = outcome
         self._path = path  # The keys that lead from the whole result to this part.
         self._kept: Any = None  # Its own copy, if what it is a part of has been donated.
+
+    @property
+    def timing(self) -> Timing | None:
+        """None until the job has ended, and if it was never launched."""
+        outcome = self._outcome
+        if outcome.done and outcome.launched is not None:
+            return timing_of(outcome.launched, outcome.ended_at)
+        return None
 
     def done(self) -> bool:
         return self._outcome.done
@@ -107,18 +118,18 @@ class Future(Generic[T]):
         return self._live_part_of((yield from self._outcome.wait().__await__()))
 
     def __getitem__(self, key: Any) -> Future[Any]:
-        whole = stand_in(self)
-        if not isinstance(whole, tuple | list | dict):
-            raise unexpected("key", "none, as the result is no tuple, list or dict", key)
-        try:
-            whole[key]
-        except (LookupError, TypeError):
-            known = f"one of {list(whole)}" if isinstance(whole, dict) else None
-            raise unexpected("key", known or f"an index below {len(whole)}", key) from None
+        with contextlib.suppress(NotYet):  # Then the key is checked when the part is used.
+            _child(stand_in(self), key)
         return self._part(key)
 
     def __iter__(self) -> Iterator[Future[Any]]:
-        if not isinstance(whole := stand_in(self), tuple | list):
+        try:
+            whole = stand_in(self)
+        except NotYet as unknown:  # Python must be told now how many parts there are.
+            unknown.source.block()
+            unknown.source.result()
+            whole = stand_in(self)
+        if not isinstance(whole, tuple | list):
             raise TypeError("only a future of a tuple or a list can be unpacked")
         return map(self._part, range(len(whole)))
 
@@ -130,7 +141,7 @@ class Future(Generic[T]):
     def _part(self, key: Any) -> Future[Any]:
         part: Future[Any] = Future(outcome := self._outcome, (*self._path, key))
         if self._kept is not None:
-            part._kept = self._kept[key]
+            part._kept = _child(self._kept, key)
         if outcome.parts is None:
             outcome.parts = []
         elif len(outcome.parts) % _PARTS_A_SWEEP == 0:
@@ -142,7 +153,7 @@ class Future(Generic[T]):
         if self._kept is not None:
             return self._kept  # type: ignore[no-any-return]
         for key in self._path:
-            whole = whole[key]
+            whole = _child(whole, key)
         return whole  # type: ignore[no-any-return]
 
     def _live_part_of(self, whole: Any) -> T:
@@ -164,7 +175,8 @@ class Future(Generic[T]):
 
     def _keep(self, copy: Callable[[Any], Any]) -> Callbacks:
         if self._outcome.error is None and self._kept is None:
-            with contextlib.suppress(RuntimeError):  # Without the memory, it ends up donated.
+            # Without the memory, it ends up donated. A wrong key is for its reader to hear of.
+            with contextlib.suppress(RuntimeError, InvalidArgument):
                 self._kept = jax.tree.map(copy, self._part_of(self._outcome.value))
         return []
 
@@ -187,12 +199,36 @@ class _Concurrent(concurrent.futures.Future[T]):
             self.set_exception(error)
 
 
+def _child(whole: Any, key: Any) -> Any:
+    fields: Any = getattr(whole, "_fields", None) if isinstance(whole, tuple) else None
+    if dataclasses.is_dataclass(whole):
+        fields = [field.name for field in dataclasses.fields(whole)]
+    if isinstance(key, str) and key in (fields or ()):
+        return getattr(whole, key)
+    if isinstance(whole, tuple | list | Mapping):
+        with contextlib.suppress(LookupError, TypeError):
+            return whole[key]
+    if fields or isinstance(whole, Mapping):
+        raise unexpected("key", f"one of {list(fields or whole)}", key)
+    if isinstance(whole, tuple | list):
+        raise unexpected("key", f"an index below {len(whole)}", key)
+    raise unexpected("key", "none, as the result is no tuple, list, dict or dataclass", key)
+
+
 def _is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def outcome_of(future: Future[T]) -> Outcome[T]:
     return future._outcome  # noqa: SLF001
+
+
+def with_own_copy(future: Future[T], copy: Callable[[Any], Any]) -> Future[T]:
+    """Its like, whose leaves are copied before any job can consume them."""
+    own: Future[T] = Future(outcome := future._outcome, future._path)  # noqa: SLF001
+    own._kept = future._kept  # noqa: SLF001
+    outcome.then(functools.partial(own._keep, copy), first=True)  # noqa: SLF001
+    return own
 
 
 def stand_in(future: Future[Any], copy: Callable[[Any], Any] | None = None) -> Any:

@@ -12,16 +12,18 @@ from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from .._errors import Error
+from .._errors import Error, InvalidArgument
 from .._loops import Callbacks, Loop, Place, checkpoint, current_loop, required_loop
 from .._telemetry.meters import Meter
 from .exits import note_interruption
 
-__all__ = ["Callbacks", "Dependent", "Outcome", "Promise", "ResultType", "run_all"]
-
 T = TypeVar("T")
 # The runtime's own reaction to an outcome. It must not block, so it returns users' callbacks.
 Dependent: TypeAlias = Callable[[], Callbacks]
+
+# When a job arrived and was launched; the runtime's devices and its positions among them; the rows
+# of its batch; and its version.
+Launched: TypeAlias = tuple[float, float, Sequence[Any], tuple[int, ...], int | None, str | None]
 
 _logger = logging.getLogger("pjrt_async")
 
@@ -32,18 +34,31 @@ class ResultType(NamedTuple):
     tree: Any
     leaves: Sequence[tuple[tuple[int, ...], Any]]  # Shapes and dtypes, as users see them.
     present: Callable[[list[Any]], Any]  # From a launch's outputs to the result.
+    weak: Sequence[bool]  # Whether each leaf is weakly typed.
+    shardings: Sequence[Any]  # Of each leaf that lies on several devices, and otherwise None.
 
 
 class Promise:
     """A leaf of a pending result. Each leaf has just one, so its id stands for the array's."""
 
-    __slots__ = ("dtype", "index", "shape", "source")
+    __slots__ = ("dtype", "index", "shape", "sharding", "source", "weak_type")
 
-    def __init__(self, source: Outcome[Any], index: int, shape: tuple[int, ...], dtype: Any):
+    def __init__(self, source: Outcome[Any], index: int, type_: ResultType):
         self.source = source
         self.index = index
-        self.shape = shape
-        self.dtype = dtype
+        self.shape, self.dtype = type_.leaves[index]
+        self.weak_type, self.sharding = type_.weak[index], type_.shardings[index]
+
+
+class NotYet(InvalidArgument):
+    """A call cannot be checked before `source` has ended. Most callers then wait for that."""
+
+    def __init__(self, source: Outcome[Any]) -> None:
+        super().__init__(
+            "expected a future whose shapes are known, got that of a call which is still being "
+            "compiled; await it, or prepare() its function first"
+        )
+        self.source = source
 
 
 class _Callback(NamedTuple):
@@ -59,29 +74,31 @@ class Outcome(Generic[T]):
     __slots__ = (
         "_callbacks",
         "_dependents",
-        "_ended_at",
         "_lock",
         "_meter",
         "_promised",
         "_waiters",
         "cancel",
         "done",
+        "ended_at",
         "ending",
         "error",
         "job",
+        "launched",
         "parts",
         "type",
         "value",
     )
     value: T
     cancel: Callable[[Any, str], Callbacks]  # Takes `job`, and the reason.
-    _ended_at: float
+    ended_at: float
 
     def __init__(self, type_: ResultType | None = None, meter: Meter | None = None) -> None:
         self.type = type_
         self.done = self.ending = False
         self.error: Error | None = None
         self.job: Any = None  # Until it ends.
+        self.launched: Launched | None = None
         self._meter = meter
         self._lock = threading.Lock()
         # These are made on demand, to keep a queued job small.
@@ -119,7 +136,7 @@ class Outcome(Generic[T]):
                 raise
             loop.slice_owner = 0
             if self._meter is not None:
-                self._meter.wake.samples.append(monotonic() - self._ended_at)
+                self._meter.wake.samples.append(monotonic() - self.ended_at)
         return self.result()
 
     def block(self, seconds: float | None = None) -> bool:
@@ -141,7 +158,7 @@ class Outcome(Generic[T]):
             if self.done and self.error is None:
                 return self.value
             promises = self._promised or [
-                Promise(self, index, *leaf) for index, leaf in enumerate(self.type.leaves)
+                Promise(self, index, self.type) for index in range(len(self.type.leaves))
             ]
             if not self.done:
                 self._promised = promises
@@ -162,11 +179,11 @@ class Outcome(Generic[T]):
                 self._waiters[waiter] = loop
             return not self.done
 
-    def add_dependent(self, dependent: Dependent) -> bool:
+    def add_dependent(self, dependent: Dependent, first: bool = False) -> bool:
         with self._lock:
             if not self.done:
-                if self._dependents is None:
-                    self._dependents = {}
+                if first or self._dependents is None:
+                    self._dependents = {dependent: None, **(self._dependents or {})}
                 self._dependents[dependent] = None
             return not self.done
 
@@ -181,9 +198,9 @@ class Outcome(Generic[T]):
                 self._callbacks.append(_Callback(function, argument, loop, context))
             return not self.done
 
-    def then(self, dependent: Dependent) -> None:
+    def then(self, dependent: Dependent, first: bool = False) -> None:
         """Call `dependent` when it ends, or now if it has."""
-        if not self.add_dependent(dependent):
+        if not self.add_dependent(dependent, first):
             run_all(dependent())
 
     def remove_dependent(self, dependent: Dependent) -> None:
@@ -226,6 +243,7 @@ class Outcome(Generic[T]):
                 if self.ending:
                     return for_caller
                 self.value, self.error, self.job = value, error, None
+                self.ended_at = monotonic()
                 self.ending = is_first = True
                 # Waiting jobs get the arrays before anybody else can see, change or donate them.
                 while (dependents := self._dependents) and error is None:
@@ -236,7 +254,6 @@ class Outcome(Generic[T]):
                             for_caller += dependent()
                     finally:
                         self._lock.acquire()
-                self._ended_at = monotonic()
                 self.done = True  # Last: it is read without the lock.
                 self._dependents = self._promised = None
                 waiters, self._waiters = self._waiters, None
@@ -246,13 +263,33 @@ class Outcome(Generic[T]):
         except BaseException:  # Ctrl-C. Nobody else will end it now.
             if is_first:
                 with self._lock:
-                    self._ended_at, self.done = monotonic(), True
+                    self.done = True
                     waiters = dict(waiters or self._waiters or {})
                 _announce(waiters, callbacks or self._callbacks or [], for_caller)
             raise
         if dependents:
-            for_caller += _failures.pass_down(dependents)
+            for_caller += in_one_loop(dependents)
         return for_caller
+
+
+class LateOutcome(Outcome[T]):
+    """Of a call that could not be checked when it was made, and so has no `type` at first."""
+
+    __slots__ = ("typed",)
+
+    def __init__(self, meter: Meter | None = None) -> None:
+        super().__init__(None, meter)
+        self.typed: Outcome[None] = Outcome()  # Ends once it has, or with its error.
+        self.add_dependent(lambda: self.typed.settle(None, self.error))
+
+    def stand_in(self) -> Any:
+        if self.type is None:
+            raise NotYet(self.typed)
+        return super().stand_in()
+
+    def disown(self, error: Error) -> None:
+        self.typed.disown(error)
+        super().disown(error)
 
 
 def _announce(
@@ -309,8 +346,8 @@ def run_all(callbacks: Callbacks) -> None:
         callback()
 
 
-class _Failures(threading.local):
-    """Takes a failure down a chain of any length in one loop, where each link would recurse."""
+class _News(threading.local):
+    """Takes news down a chain of any length in one loop, where each link would recurse."""
 
     untold: collections.deque[Dependent] | None = None
 
@@ -328,4 +365,4 @@ class _Failures(threading.local):
         return callbacks
 
 
-_failures = _Failures()
+in_one_loop = _News().pass_down

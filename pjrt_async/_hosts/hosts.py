@@ -53,7 +53,7 @@ class Hosts:
         self._agreement = Agreement(me)
         self._links: dict[int, Link] = {}
         self._closing = False
-        self._lost: str | None = None
+        self.lost: str | None = None
         self._suspect: tuple[Round, float] | None = None  # A launch that may be stuck, and since.
         dispatcher.on_close = self._close
 
@@ -128,7 +128,7 @@ class Hosts:
             for note in notes:
                 if note[0] == "lost":
                     self._lose(note[1])
-                elif self._lost is None:  # The goodbye that follows would hide the cause.
+                elif self.lost is None:  # The goodbye that follows would hide the cause.
                     agreement.receive(peer, note)
 
     def on_lost(self, why: str) -> None:
@@ -166,15 +166,15 @@ class Hosts:
     # Under the lock.
 
     def require_usable(self) -> None:
-        if self._lost is not None:
-            raise ProcessLost(self._lost)
+        if self.lost is not None:
+            raise ProcessLost(self.lost)
         if self._closing:
             raise RuntimeClosed("the runtime is closed")
 
     def _lose(self, why: str) -> None:
         """Nobody knows which collectives have paired up, so launches across processes are over."""
-        if self._lost is None:
-            self._lost = why
+        if self.lost is None:
+            self.lost = why
             _logger.error("no more launches across processes: %s", why)
             for link in self._links.values():
                 link.send([("lost", why)])
@@ -183,7 +183,7 @@ class Hosts:
         agreement = self._agreement
         if agreement.unmatched > MOST_UNMATCHED:
             self._lose(f"more than {MOST_UNMATCHED:,} calls were made on some processes only")
-        if self._lost is None:
+        if self.lost is None:
             agreement.advance()
             for peer, notes in agreement.outbox.items():
                 self._links[peer].send(notes)
@@ -196,17 +196,17 @@ class Hosts:
         actions += [round_.pact.start for round_ in agreement.started]  # type: ignore[union-attr]
         agreement.outbox.clear()
         agreement.refused, agreement.started = [], []
-        if self._lost is not None:
+        if self.lost is not None:
             for round_ in agreement.mine:
                 party = round_.pact
-                actions.append(functools.partial(party.refuse, ProcessLost(self._lost)))
+                actions.append(functools.partial(party.refuse, ProcessLost(self.lost)))
             agreement.mine.clear()
             agreement.awaited.clear()
         if not agreement.awaited or agreement.current is None:
             self._suspect = None
         elif self._suspect is None or self._suspect[0] is not agreement.current:
             self._suspect = agreement.current, monotonic()
-        if not agreement.mine and (self._closing or self._lost is not None):
+        if not agreement.mine and (self._closing or self.lost is not None):
             for link in self._links.values():
                 link.close()
         return actions

@@ -53,6 +53,17 @@ class CallerSettings:
                 setting.set_local(value)
 
 
+# The settings by which `jax.jit` traces again, as a tuple.
+trace_context: Callable[[], Any] = config.trace_context
+
+
+class Roles(NamedTuple):
+    static_argnums: tuple[int, ...] = ()
+    donate_argnums: tuple[int, ...] = ()
+    static_argnames: tuple[str, ...] = ()
+    donate_argnames: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class JitArguments:
     """What was passed to `jax.jit`. Shardings that were left open are None."""
@@ -61,8 +72,7 @@ class JitArguments:
     in_shardings: Any
     out_shardings: Any
     has_layouts: bool
-    static_argnums: tuple[int, ...]
-    donate_argnums: tuple[int, ...]
+    roles: Roles
     compiler_options: dict[str, Any]
 
 
@@ -71,20 +81,20 @@ def is_jitted(function: object) -> bool:
     return type(function) is type(jax.jit(len))
 
 
-def wrapper_arguments(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The static and the donated positions of a `pmap` or `nnx.jit`, which an outer jit hides."""
+def wrapper_arguments(function: Any) -> Roles:
+    """The static and the donated arguments of a `pmap` or `nnx.jit`, which an outer jit hides."""
     if getattr(function, "__code__", None) is getattr(jax.pmap(len), "__code__"):  # noqa: B009
         infer = inspect.getclosurevars(function).nonlocals["infer_params"]
         given = inspect.getclosurevars(infer).nonlocals
         static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
         # Its donated positions count only the arguments that are not static.
         dynamic = [i for i in range(len(static) + max(donated, default=0) + 1) if i not in static]
-        return static, tuple(dynamic[i] for i in donated)
+        return Roles(static, tuple(dynamic[i] for i in donated))
     inner = getattr(function, "jitted_fn", None)
     if is_jitted(inner) and not getattr(function, "partial_args", None):
         # No donation: NNX would then put new arrays into the caller's objects, and we cannot.
-        return jit_arguments(inner).static_argnums, ()
-    return (), ()
+        return jit_arguments(inner).roles._replace(donate_argnums=(), donate_argnames=())
+    return Roles()
 
 
 def jit_arguments(jitted: Any) -> JitArguments:
@@ -98,8 +108,7 @@ def jit_arguments(jitted: Any) -> JitArguments:
         in_shardings=tree(info.in_shardings_treedef, info.in_shardings_leaves),
         out_shardings=tree(info.out_shardings_treedef, info.out_shardings_leaves),
         has_layouts=any(x is not None for x in (*info.in_layouts_leaves, *info.out_layouts_leaves)),
-        static_argnums=tuple(info.static_argnums or ()),
-        donate_argnums=tuple(info.donate_argnums or ()),
+        roles=Roles(*(tuple(getattr(info, role) or ()) for role in Roles._fields)),
         compiler_options=dict(info.compiler_options_kvs),
     )
 
@@ -154,10 +163,11 @@ def sides_of(stage: Any, results: list[Any]) -> tuple[Side, Side]:
         own_in, own_out = stage._params.in_types, stage._params.out_types
     else:
         own_in, own_out = stage._in_types, stage._out_types
-    infos, in_tree = jax.tree.flatten(stage.args_info[0])
+    infos, in_tree = jax.tree.flatten(in_one_tuple(*stage.args_info))
     inputs, outputs = Side(in_tree, [info._aval for info in infos]), Side(stage.out_tree, results)
     if own_in and any(aval.is_high for aval in own_in[1]):
-        inputs = _side(own_in[0].children()[0], own_in[1])
+        tree, types = _side(*own_in)
+        inputs = Side(jax.tree.structure(in_one_tuple(*tree.unflatten(types))), types)
     if own_out and any(aval.is_high for aval in own_out[1]):
         outputs = _side(*own_out)
     for aval in (*inputs.types, *outputs.types):
@@ -167,6 +177,11 @@ def sides_of(stage: Any, results: list[Any]) -> tuple[Side, Side]:
                 "pass the arrays that it is made of"
             )
     return inputs, outputs
+
+
+def in_one_tuple(args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """With the leaves in JAX's order."""
+    return (*args, *(keywords[name] for name in sorted(keywords)))
 
 
 def _side(tree: Any, types: Any) -> Side:

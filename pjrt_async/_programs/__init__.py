@@ -9,11 +9,22 @@ import jax
 from jaxlib.mlir import ir
 
 from .._errors import CompileError, Error
+from .batches import Key
+from .family import Family, Request, Step, build_family
 from .messages import brief
 from .program import Parameter, Program, Tensor
-from .shapes import Family, Key, build_family
 
-__all__ = ["Family", "Key", "Parameter", "Program", "Tensor", "build_family", "compile_errors"]
+__all__ = [
+    "Family",
+    "Key",
+    "Parameter",
+    "Program",
+    "Request",
+    "Step",
+    "Tensor",
+    "build_family",
+    "compile_errors",
+]
 
 
 @contextlib.contextmanager

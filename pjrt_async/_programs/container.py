@@ -14,7 +14,7 @@ from .files import check_size
 
 # The high byte and the line ending show a transfer that treated the file as text.
 MAGIC = b"\x89PJRTA\r\n"
-FORMAT = 1
+_FORMATS = (1, 2)
 
 _HEADER = struct.Struct("<8sIQQ")  # The magic, the format, the manifest's size, the file's size.
 _CHECKSUM_BYTES = 32
@@ -34,11 +34,11 @@ class Writer:
             self._size += len(blob)
         return self._places[blob]
 
-    def finish(self, manifest: dict[str, Any]) -> bytes:
+    def finish(self, manifest: dict[str, Any], format_: int) -> bytes:
         text = json.dumps(manifest).encode()
         size = _HEADER.size + len(text) + self._size + _CHECKSUM_BYTES
         check_size("the saved executable", size)
-        pieces = [_HEADER.pack(MAGIC, FORMAT, len(text), size), text, *self._blobs]
+        pieces = [_HEADER.pack(MAGIC, format_, len(text), size), text, *self._blobs]
         checksum = hashlib.sha256()
         for piece in pieces:
             checksum.update(piece)
@@ -58,7 +58,7 @@ class Reader:
         body = memoryview(data)[:-_CHECKSUM_BYTES]
         if hashlib.sha256(body).digest() != data[-_CHECKSUM_BYTES:]:
             raise refusal("a file whose checksum is wrong: it is altered")
-        if version != FORMAT:
+        if version not in _FORMATS:
             raise refusal(f"format {version}, which needs a newer pjrt_async")
         end = _HEADER.size + manifest_size
         try:

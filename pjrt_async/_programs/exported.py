@@ -18,10 +18,10 @@ from .._pjrt import modules, tracing
 from .._pjrt.arrays import WIDE_DTYPES
 from . import entry, placement
 from .examples import abstract
-from .functions import compile_function
+from .functions import trace_function
 from .hazards import refuse_hazards
 from .program import Program
-from .staged import leaf_names, refuse_keywords
+from .staged import labels_of, leaf_names
 
 
 def compile_exported(
@@ -50,12 +50,13 @@ def compile_exported(
     donated = [kept[i - first] for i in entry.donated(module)]
     with own_precision(exported):
         jitted = jax.jit(on_leaves(exported), donate_argnums=donated)
-        program = compile_function(jitted, leaves, options, fleet)
+        program = trace_function(jitted, options, fleet, leaves)()
     arguments, names = arguments_of(exported)
     return dataclasses.replace(
         program,
         name=exported.fun_name,
         in_tree=jax.tree.structure(arguments),
+        keywords=tuple(sorted(jax.tree.unflatten(exported.in_tree, names)[1])),
         parameters=tuple(
             dataclasses.replace(parameter, name=name)
             for parameter, name in zip(program.parameters, names, strict=True)
@@ -65,22 +66,22 @@ def compile_exported(
 
 def on_leaves(exported: jax.export.Exported) -> Callable[..., Any]:
     def call_exported(*leaves: Any) -> Any:
-        return exported.call(*jax.tree.unflatten(exported.in_tree, leaves)[0])
+        args, keywords = jax.tree.unflatten(exported.in_tree, leaves)
+        return exported.call(*args, **keywords)
 
     return call_exported
 
 
 def arguments_of(exported: jax.export.Exported) -> tuple[Any, list[str]]:
-    """The tuple of its abstract arguments, and a name for each leaf."""
-    arguments, keywords = jax.tree.unflatten(exported.in_tree, exported.in_avals)
-    refuse_keywords(keywords)
-    return arguments, leaf_names(arguments, [f"argument {i}" for i in range(len(arguments))])
+    """The tuple of its abstract arguments, keywords last, and a name for each leaf."""
+    call = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+    arguments = tracing.in_one_tuple(*call)
+    return arguments, leaf_names(arguments, labels_of(*call))
 
 
 def leaf_examples(exported: jax.export.Exported, examples: Sequence[Any]) -> list[Any]:
     """Its arguments' types, with the shapes of the examples where its own are symbolic."""
     avals = exported.in_avals
-    arguments_of(exported)
     shapes = [aval.shape for aval in avals]
     if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         shapes = [leaf.shape for leaf in jax.tree.leaves(abstract("an argument", list(examples)))]

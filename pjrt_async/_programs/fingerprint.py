@@ -11,10 +11,11 @@ from typing import Any
 
 import jax
 
+from .._batching import is_for_each_argument
 from .._options import settings_of
 from .._pjrt.arrays import download
+from .family import Family
 from .program import Program, describe
-from .shapes import Family
 
 
 def fingerprint(family: Family, with_callbacks: bool = True) -> str:
@@ -23,7 +24,10 @@ def fingerprint(family: Family, with_callbacks: bool = True) -> str:
         return each[0]
     filler = [batching.filler] if batching.filler else []
     pad_to = list((batching.pad_to or {}).items())
-    facts = [each, batching.sizes, pad_to, batching.pad_value, *filler]
+    padding: Any = batching.pad_value
+    if is_for_each_argument(batching) and (plan := family.plan):
+        padding = [plan.axes, plan.pad_values, batching.vmap]
+    facts = [each, batching.sizes, pad_to, padding, *filler]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
@@ -43,6 +47,7 @@ def _of_one(program: Program, with_callbacks: bool) -> str:
         [parameter.used for parameter in program.parameters],
         [describe(type_.shape, type_.dtype) for type_ in seen],
         list(_describe_callbacks(program.loaded.host_callbacks if with_callbacks else ())),
+        *program.keywords,
     ]
     digest = hashlib.sha256(json.dumps(facts).encode())
     for _, value in program.constants:

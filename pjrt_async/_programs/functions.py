@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +15,8 @@ from .._assignment import REPLICA_AXIS, Device, Fleet, nearest
 from .._errors import unexpected
 from .._options import BuildOptions
 from .._pjrt import arrays, tracing
-from . import placement, state
+from . import placement
+from .calls import Callee
 from .examples import abstract
 from .program import Program
 from .replicas import lower_for_one_replica, lower_for_replicas
@@ -25,28 +24,28 @@ from .staged import from_parts
 
 
 def prepare(
-    function: Callable[..., Any], examples: Sequence[Any]
+    function: Callable[..., Any],
+    examples: Sequence[Any],
+    keywords: Sequence[str] = (),
+    mapped: Sequence[Any] | None = None,
 ) -> tuple[Any, list[Any], dict[int, str]]:
-    """The function under `jit`, its abstract examples, and the names of those not static."""
-    if tracing.is_jitted(function):
-        jitted, jit = function, tracing.jit_arguments(function)
-        names = _dynamic_names(jit.function, jit.static_argnums, len(examples))
-    else:
-        static, donated = tracing.wrapper_arguments(function)
-        names = _dynamic_names(function, static, len(examples))
-        watched = state.watched(function, names)
-        jitted = jax.jit(watched, static_argnums=static, donate_argnums=donated)
-    return (
-        jitted,
-        [abstract(names[i], x) if i in names else x for i, x in enumerate(examples)],
-        names,
-    )
+    """The function under `jit`, its abstract examples, and the names of those that calls give."""
+    callee = Callee(function)
+    names = callee.labels(examples, keywords)
+    types = [abstract(names[i], x) if i in names else x for i, x in enumerate(examples)]
+    return callee.jitted(types, keywords, mapped), types, names
 
 
-def compile_function(
-    function: Callable[..., Any], examples: Sequence[Any], options: BuildOptions, fleet: Fleet
-) -> Program:
-    jitted, types, names = prepare(function, examples)
+def trace_function(
+    function: Callable[..., Any],
+    options: BuildOptions,
+    fleet: Fleet,
+    examples: Sequence[Any],
+    keywords: Sequence[str] = (),
+    mapped: Sequence[Any] | None = None,
+) -> Callable[[], Program]:
+    """What it returns has XLA compile the function, on any thread."""
+    jitted, types, names = prepare(function, examples, keywords, mapped)
     jit, dynamic = tracing.jit_arguments(jitted), list(names)
     own_shardings = _shardings_in((jit.in_shardings, jit.out_shardings))
     # That an example lies on some one device does not tie the program to that device.
@@ -60,18 +59,23 @@ def compile_function(
         mesh = own_mesh
     devices_now = _traced_on(own_shardings, default)
     types = [_moved(x, devices_now) if i in names else x for i, x in enumerate(types)]
-    with jax.default_device(default[0] if len(default) == 1 else nearest(default)):
+    device = default[0] if len(default) == 1 else nearest(default)
+    with jax.default_device(device):
         lowered = _lower(jitted, types, dynamic, mesh, options.num_replicas)
-        parts = tracing.compile_lowered(lowered, options)
 
-    compiled_for = parts.loaded.devices
-    placement.agreed_count("num_partitions", options, len(compiled_for) // options.num_replicas)
-    if len(compiled_for) < len(default):
-        raise unexpected("program", f"shardings over {len(default)} devices", own_shardings)
-    portable = requested is None and len(compiled_for) == 1 and not own_shardings
-    devices = default if requested is not None or portable else None
-    program = from_parts(parts, lowered, list(names.values()), devices, portable, fleet)
-    return dataclasses.replace(program, name=_name_of(function))
+    def compile_it() -> Program:
+        with jax.default_device(device):
+            parts = tracing.compile_lowered(lowered, options)
+        count = len(parts.loaded.devices)
+        placement.agreed_count("num_partitions", options, count // options.num_replicas)
+        if count < len(default):
+            raise unexpected("program", f"shardings over {len(default)} devices", own_shardings)
+        portable = requested is None and count == 1 and not own_shardings
+        devices = default if requested is not None or portable else None
+        program = from_parts(parts, lowered, list(names.values()), devices, portable, fleet)
+        return dataclasses.replace(program, name=Callee(function).name, keywords=tuple(keywords))
+
+    return compile_it
 
 
 def _shardings_in(tree: Any) -> list[Sharding]:
@@ -117,25 +121,3 @@ def _lower(jitted: Any, examples: list[Any], dynamic: list[int], mesh: Mesh, rep
         ):
             raise
     return lower_for_one_replica(jit, examples, mesh)
-
-
-def _dynamic_names(
-    function: Callable[..., Any], static: Sequence[int], count: int
-) -> dict[int, str]:
-    """Of the first `count` arguments. Those past them keep their defaults."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # Some built-in callables have no signature.
-        parameters = []
-    named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return {
-        i: f"argument {i} ({named[i]})" if i < len(named) else f"argument {i}"
-        for i in range(count)
-        if i not in static and i - count not in static
-    }
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from .._pjrt import unreduced
 from .._pjrt.arrays import Array, DeviceLayout, Shape, keys_from_words, stored_as
 from .._pjrt.compiler import Recipe
 from .._pjrt.executables import Loaded
+from .statics import as_users_see
 
 _COMMUNICATION = (
     "all-gather",
@@ -86,6 +87,7 @@ class Program:
     num_replicas: int
     portable: bool
     in_tree: Any  # Of the tuple of arguments.
+    keywords: tuple[str, ...] = ()  # The names by which calls give the last few.
     out_tree: Any
     parameters: tuple[Parameter, ...]
     results: tuple[Tensor, ...]
@@ -135,6 +137,12 @@ class Program:
     @property
     def call_parameters(self) -> tuple[Parameter, ...]:
         return self.parameters[self.num_weights :]
+
+    def call_with(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and keywords of the call that has these leaves."""
+        every = as_users_see(self.call_tree).unflatten(leaves)
+        count = len(every) - len(self.keywords)
+        return every[:count], dict(zip(self.keywords, every[count:], strict=True))
 
     @functools.cached_property
     def flops(self) -> float:

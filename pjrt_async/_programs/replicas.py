@@ -119,8 +119,8 @@ def _lower_like(
         function,
         in_shardings=jax.tree.map(adapt_sharding, jit.in_shardings),
         out_shardings=jax.tree.map(adapt_sharding, jit.out_shardings),
-        static_argnums=jit.static_argnums,
-        donate_argnums=jit.donate_argnums,
+        static_argnums=jit.roles.static_argnums,
+        donate_argnums=jit.roles.donate_argnums,
         compiler_options=jit.compiler_options,
     )
     with jax.set_mesh(mesh):

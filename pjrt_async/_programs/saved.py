@@ -14,48 +14,97 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxlib.mlir import ir
 
 from .._assignment import Device, Fleet, nearest
-from .._batching import Batching
-from .._errors import CompileError, InvalidArgument
+from .._batching import Batching, is_for_each_argument
+from .._errors import CompileError, InvalidArgument, unexpected
 from .._options import BuildOptions, settings_of
 from .._pjrt import arrays, compiler, modules, unreduced
 from .._pjrt.executables import Loaded
 from . import formats, helpers, placement, trees
+from .axes import BatchPlan, Follower, as_text
 from .container import Reader, Writer
 from .program import Parameter, Program, Tensor
 from .stablehlo import as_compiled, with_layouts
+from .statics import as_users_see
 
 
-def save(programs: Sequence[Program], batching: Batching | None) -> bytes:
-    writer = Writer()
-    manifest = {
-        "target": compiler.target_of(programs[0].loaded.devices[0]),
+def save(programs: Sequence[Program], batching: Batching | None, plan: BatchPlan | None) -> bytes:
+    writer, first = Writer(), programs[0]
+    manifest: dict[str, Any] = {
+        "target": compiler.target_of(first.loaded.devices[0]),
         "programs": [_program_to_json(program, writer) for program in programs],
     }
-    if batching is not None:
+    # Format 1 is written where it can say everything, so that earlier releases open the file.
+    has_statics = any(as_users_see(tree) is not tree for tree in (first.call_tree, first.out_tree))
+    format_ = 2 if first.keywords or has_statics else 1
+    if batching is not None and plan is not None:
         manifest["batching"] = {
             "sizes": batching.sizes,
             "max_wait": batching.max_wait,
             "pad_to": list((batching.pad_to or {}).items()),
             "pad_value": batching.pad_value,
             "filler": batching.filler,
-            "has_weights": programs[0].weight_arguments > 0,
+            "has_weights": first.weight_arguments > 0,
         }
-    return writer.finish(manifest)
+        if is_for_each_argument(batching):
+            format_ = 2
+            manifest["batching"] |= {
+                "axes": [as_text(axes, batching) for axes in plan.axes],
+                "pad_value": plan.pad_values,
+                "vmap": batching.vmap,
+                "followers": plan.followers,
+            }
+    return writer.finish(manifest, format_)
 
 
-def saved_batching(reader: Reader, given: Batching | None, has_weights: bool) -> Batching | None:
-    """How to batch a saved executable: as `given`, or else as it was."""
-    if (saved := reader.manifest.get("batching")) is None:
-        return given
+def require_weights_as_saved(reader: Reader, has_weights: bool) -> None:
+    """A batch's first argument has rows or is the weights, which loading cannot change."""
     with reader.reading_manifest():
-        had_weights, pad_to = saved["has_weights"], dict(saved["pad_to"])
-        batching = given or Batching(
-            saved["sizes"], saved["max_wait"], pad_to, saved["pad_value"], saved.get("filler")
-        )
-    if has_weights != had_weights:
-        expected = "None, as it had none" if has_weights else "a tree, as weights are not saved"
-        raise InvalidArgument(f"weights: for this saved executable, expected {expected}")
-    return batching
+        saved = reader.manifest.get("batching")
+        if saved is not None and has_weights != saved["has_weights"]:
+            expected = "None, as it had none" if has_weights else "a tree, as weights are not saved"
+            raise InvalidArgument(f"weights: for this saved executable, expected {expected}")
+
+
+def saved_batching(reader: Reader, given: Batching | None, program: Program) -> Batching | None:
+    """How to batch a saved executable: as `given`, or else as it was."""
+    saved = reader.manifest.get("batching")
+    with reader.reading_manifest():
+        vmap = saved is not None and saved.get("vmap", False)
+        if given is not None and given.vmap != vmap:
+            raise unexpected("batching", f"vmap={vmap}, as the program was saved", given.vmap)
+        if saved is None:
+            return given
+        axes, pad_value, pad_to = saved.get("axes"), saved["pad_value"], dict(saved["pad_to"])
+        if axes is not None:
+            if not len(axes) == len(pad_value) == program.call_tree.num_leaves:
+                raise reader.refusal(f"axes for {len(axes)} leaves, which the program has not")
+            axes, pad_value = map(program.call_tree.unflatten, (axes, pad_value))
+        filler = saved.get("filler")
+        own = Batching(saved["sizes"], saved["max_wait"], pad_to, pad_value, filler, axes, vmap)
+    if given is None or axes is None:
+        return given or own
+    # Without its axes, a shared argument would be taken for rows.
+    return (
+        dataclasses.replace(given, axes=axes, pad_to=pad_to, pad_value=pad_value)
+        if given.axes is None
+        else given
+    )
+
+
+def saved_followers(
+    reader: Reader, batching: Batching, program: Program
+) -> tuple[Follower, ...] | None:
+    """None unless it was saved with the same named buckets."""
+    saved = reader.manifest.get("batching") or {}
+    with reader.reading_manifest():
+        if "followers" not in saved or list(dict(saved["pad_to"])) != list(batching.pad_to or ()):
+            return None
+        followers = tuple(Follower(*each) for each in saved["followers"])
+        for result, axis, name, offset in followers:
+            shape = program.results[result].shape[program.num_replicas > 1 :]
+            if axis < 1 or shape[axis] - offset not in dict(saved["pad_to"])[name]:
+                raise reader.refusal(f"a result {result} that does not follow {name!r}")
+    return followers
 
 
 def restore(
@@ -107,6 +156,9 @@ def _check_description(reader: Reader, program: Program) -> None:
     """jaxlib trusts the types that it is told, so a wrong one would give wrong numbers."""
     if not (isinstance(program.name, str) and program.name):
         raise reader.refusal(f"a program whose name is {reprlib.repr(program.name)}")
+    names = {name for name in program.keywords if isinstance(name, str)}
+    if not len(names) == len(program.keywords) <= len(program.in_tree.children()):
+        raise reader.refusal(f"a program whose keywords are {reprlib.repr(program.keywords)}")
     leaves = program.in_tree.num_leaves, program.out_tree.num_leaves
     if leaves != (counts := (len(program.parameters), len(program.results))):
         raise reader.refusal(f"trees of {leaves} leaves for {counts} parameters and results")
@@ -176,6 +228,7 @@ def _restore(reader: Reader, saved: dict[str, Any], options: BuildOptions, fleet
         num_replicas=saved["num_replicas"],
         portable=requested is None and len(devices) == 1,
         in_tree=trees.from_json(saved["in_tree"]),
+        keywords=tuple(saved.get("keywords", ())),
         out_tree=trees.from_json(saved["out_tree"]),
         parameters=tuple(map(parameter, saved["parameters"])),
         results=tuple(_tensor_from_json(entry, devices) for entry in saved["results"]),
@@ -219,6 +272,7 @@ def _program_to_json(program: Program, writer: Writer) -> dict[str, Any]:
         "has_whole_arrays": program.has_whole_arrays,
         "num_tokens": program.num_tokens,
         **_arguments_to_json(program),
+        **({"keywords": program.keywords} if program.keywords else {}),
         "out_tree": trees.to_json(program.out_tree),
         "parameters": [parameter(p) for p in program.parameters],
         "results": [_tensor_to_json(tensor, loaded.devices) for tensor in program.results],

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from .._errors import CompileError, InvalidArgument, unexpected
 from .._options import BuildOptions
 from .._pjrt import arrays, compiler, tracing, unreduced
 from . import placement
+from .calls import keyword_label
 from .program import Parameter, Program, Tensor
 
 
@@ -25,7 +27,6 @@ def compile_stage(stage: Any, options: BuildOptions, fleet: Fleet) -> Program:
             f"options: expected num_replicas=1, because a {kind} has its devices built in, got "
             f"{options.num_replicas}; compile the function itself"
         )
-    refuse_keywords(stage.args_info[1])
     requested = placement.requested_devices(options, fleet)
     if isinstance(stage, jax.stages.Compiled):
         if settings := compiler.xla_settings(options):
@@ -49,14 +50,14 @@ def compile_stage(stage: Any, options: BuildOptions, fleet: Fleet) -> Program:
         _check_devices(kind, count, own, options, fleet)
         parts = tracing.compile_lowered(stage, options, own or requested or fleet.first(1, count))
     portable = requested is None and len(parts.loaded.devices) == 1
-    names = [f"argument {i}" for i in range(len(stage.args_info[0]))]
     devices = fleet.devices[:1] if portable else requested
-    return from_parts(parts, stage, names, devices, portable, fleet)
+    program = from_parts(parts, stage, labels_of(*stage.args_info), devices, portable, fleet)
+    return dataclasses.replace(program, keywords=tuple(sorted(stage.args_info[1])))
 
 
-def refuse_keywords(keywords: Any) -> None:
-    if keywords:
-        raise unexpected("program", "one with positional arguments alone", list(keywords))
+def labels_of(args: Sequence[Any], keywords: Iterable[str]) -> list[str]:
+    """In the order of JAX's leaves."""
+    return [*(f"argument {i}" for i in range(len(args))), *map(keyword_label, sorted(keywords))]
 
 
 def leaf_names(arguments: Sequence[Any], names: Sequence[str]) -> list[str]:
@@ -90,7 +91,7 @@ def from_parts(
     constants *= parts.num_tokens
     constants += [(parameter("constant", c, s, False), stored(c)) for c, s in parts.constants]
     inputs, outputs = tracing.sides_of(stage, [aval for aval, _ in parts.results])
-    donated = [info.donated for info in jax.tree.leaves(stage.args_info[0])]
+    donated = [info.donated for info in jax.tree.leaves(stage.args_info)]
     paths = leaf_names(inputs.tree.unflatten(inputs.types), names)
     results = zip(outputs.types, parts.results, strict=True)
     opcodes, overwritten = loaded.summary()

@@ -11,6 +11,7 @@ import jax
 
 from .._errors import InvalidArgument
 from .._pjrt.tracing import node_readers, node_writers
+from .statics import Static, static
 
 # jaxlib and the json module recurse, and fail in their own ways when the stack runs out.
 _MOST_LEVELS = 100
@@ -54,6 +55,12 @@ def to_json(tree: Any, levels: int = _MOST_LEVELS + 1) -> Any:
         if odd := [key for key in data if type(key) not in (str, int, bool)]:
             raise InvalidArgument(f"only str and int keys of a dict can be saved, got {odd[0]!r}")
         return {"type": "dict", "keys": list(data), **children}
+    if kind is Static:
+        if type(data.value) not in (str, bool, int, float):
+            raise InvalidArgument(
+                f"only a static string, bool or number can be saved, got {data.value!r}"
+            )
+        return {"type": "static", "value": data.value, **children}
     if kind in node_writers:
         name, write = node_writers[kind]
         return {"type": "registered", "name": name, "data": write(data).hex(), **children}
@@ -85,6 +92,8 @@ def _example(saved: Any) -> Any:
         if saved["keys"] != sorted(set(saved["keys"])):  # JAX would put the leaves in other places.
             raise TypeError(f"expected a dict's keys in order, got {saved['keys']}")
         return dict(zip(saved["keys"], children, strict=True))
+    if kind == "static":
+        return static("a saved static value", saved["value"])
     if kind == "namedtuple":
         return _namedtuple(saved["name"], tuple(saved["keys"]))._make(children)
     if saved["name"] not in node_readers:

@@ -1,8 +1,8 @@
 """Decides which job launches when, and where. It has no thread, clock, JAX or event loop."""
 
 from .batches import Batch, Group, Rows
-from .jobs import ENDED, HELD, QUEUED, RUNNING, UNKNOWN_WORK, Flow, Job
-from .run_times import SHORT_SECONDS, RunTimes
+from .cost import SHORT_SECONDS, UNKNOWN_WORK, Cost
+from .jobs import ENDED, HELD, QUEUED, RUNNING, AnyOf, Flow, Job
 from .scheduler import Scheduler
 
 __all__ = [
@@ -12,11 +12,12 @@ __all__ = [
     "RUNNING",
     "SHORT_SECONDS",
     "UNKNOWN_WORK",
+    "AnyOf",
     "Batch",
+    "Cost",
     "Flow",
     "Group",
     "Job",
     "Rows",
-    "RunTimes",
     "Scheduler",
 ]

@@ -6,9 +6,9 @@ import bisect
 from collections.abc import Callable, Mapping
 from math import inf
 
+from .cost import Cost
 from .heap import Entry, Heap
 from .jobs import Job
-from .run_times import RunTimes
 
 # Two launches must promise this much less than one, which covers noise and the second hand-over.
 _SPLIT_RATIO = 0.9
@@ -43,7 +43,6 @@ class Batch(Job):
     rows: int
     size: int
     owner: object
-    flops_by_size: Mapping[int, float] = {}
 
     def pieces(self) -> list[tuple[int, int]]:
         return [(0, call.rows) for call in self.calls] if self.spans is None else self.spans
@@ -53,9 +52,9 @@ class Group:
     """The waiting calls that may share a launch: those for one bucket and the same devices."""
 
     def __init__(
-        self, times: Mapping[int, RunTimes], max_wait: float, new_batch: Callable[[int], Batch]
+        self, costs: Mapping[int, Cost], max_wait: float, new_batch: Callable[[int], Batch]
     ) -> None:
-        """`times` has the sizes in ascending order. `new_batch` takes a priority."""
+        """`costs` has the sizes in ascending order. `new_batch` takes a priority."""
         self.calls = Heap[Rows]()
         self.rows = 0  # That have not been launched.
         self.batch: Batch | None = None
@@ -64,10 +63,10 @@ class Group:
         self.turn: object = None  # The event loop whose turn it waits out, if any.
         self.owner: object = None  # The event loop on which all of its calls wait, if any.
         self.timer: Entry | None = None
-        self._sizes = list(times)
+        self._sizes = list(costs)
         self.largest = self._sizes[-1]
-        self.full_times = times[self.largest]
-        self._times = times
+        self.full_cost = costs[self.largest]
+        self._costs = costs
         self._max_wait = max_wait
         self._is_plain = True  # No waiting call has a deadline, or has been split.
         self._floor = 0  # No waiting call has a lower priority.
@@ -75,14 +74,14 @@ class Group:
     def refuses(self, call: Rows, now: float, slots: int, is_idle: bool) -> bool:
         """Whether an arriving call cannot finish in time."""
         if is_idle and not self.rows:  # Any overload is over.
-            for times in self._times.values():
-                times.wary = 0
+            for cost in self._costs.values():
+                cost.wary = 0
         ahead = self.rows if call.priority <= self._floor else 0
         launches = (ahead + call.rows - 1) // self.largest
-        full = self.full_times
+        full = self.full_cost
         if launches >= slots and full.is_behind(now, call.deadline, launches / slots):
             return True
-        return self._times[self._fit(call.rows)].refuses(now, call.deadline)
+        return self._costs[self._fit(call.rows)].refuses(now, call.deadline)
 
     def add(self, call: Rows, order: int) -> None:
         if not self.rows:
@@ -153,7 +152,7 @@ class Group:
     def _take(self, batch: Batch, rows: int) -> None:
         self.rows -= rows
         batch.rows, batch.size = rows, self._fit(rows)
-        batch.times = self._times[batch.size]
+        batch.cost = self._costs[batch.size]
 
     def _candidates(self, now: float) -> tuple[list[Rows], list[Rows]]:
         """Take the first calls that fit in one launch out of the heap."""
@@ -167,8 +166,8 @@ class Group:
             elif call.rows > room or call.taken:
                 break
             if call.deadline < inf:
-                times = call.times = self._times[self._fit(min(self.rows, limit))]
-                needed = times.needed(self.rows > limit, call.deadline - call.arrived)
+                cost = call.cost = self._costs[self._fit(min(self.rows, limit))]
+                needed = cost.needed(self.rows > limit, call.deadline - call.arrived)
                 if call.deadline < now + needed:
                     self.remove(call)
                     late.append(call)
@@ -203,9 +202,9 @@ class Group:
         return lower if both + _SPLIT_SECONDS < _SPLIT_RATIO * padded else rows
 
     def _seconds(self, size: int, now: float) -> float:
-        times = self._times[size]
-        has_lapsed = now - times.measured_at > max(_LAPSE_SECONDS, _LAPSE_RUN_TIMES * times.lately)
-        return 0.0 if has_lapsed else times.lately
+        cost = self._costs[size]
+        has_lapsed = now - cost.measured_at > max(_LAPSE_SECONDS, _LAPSE_RUN_TIMES * cost.lately)
+        return 0.0 if has_lapsed else cost.lately
 
     def _due_for(self, call: Rows) -> float:
         if call.taken:
@@ -213,7 +212,7 @@ class Group:
         due = call.arrived + self._max_wait
         if call.deadline < inf:
             halfway = (call.arrived + call.deadline) / 2
-            needed = 3 * max(times.lately for times in self._times.values())
+            needed = 3 * max(cost.lately for cost in self._costs.values())
             due = min(due, halfway, call.deadline - needed - _WAKE_SECONDS)
         return due
 

@@ -7,10 +7,8 @@ from math import inf
 
 from .._telemetry.meters import Meter
 from .._telemetry.stats import Counters
+from .cost import Cost
 from .heap import Entry, Heap
-from .run_times import RunTimes
-
-UNKNOWN_WORK = 1 << 30
 
 
 class State(enum.Enum):
@@ -25,12 +23,30 @@ class State(enum.Enum):
 HELD, QUEUED, RUNNING, OVERDUE, ENDED = State
 
 
+class AnyOf(tuple[int, ...]):
+    """The devices of a job that may take any one of some groups. Like a portable job's, empty."""
+
+    groups: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def these(cls, groups: tuple[tuple[int, ...], ...]) -> AnyOf:
+        choice = cls()
+        choice.groups = groups
+        return choice
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyOf) and self.groups == other.groups
+
+    def __hash__(self) -> int:
+        return hash(self.groups)
+
+
 class Flow(Counters):
     """An executable, as the scheduler sees it."""
 
     __slots__ = (
+        "charge",
         "cost",
-        "flops",
         "lanes",
         "last_bytes",
         "launch_bytes",
@@ -38,28 +54,23 @@ class Flow(Counters):
         "max_queued_bytes",
         "meter",
         "queued_bytes",
-        "times",
-        "work",
     )
 
     def __init__(
         self,
         max_queued: int,
         launch_bytes: int = 0,
-        flops: float = 0.0,
         max_queued_bytes: int | None = None,
     ) -> None:
         super().__init__()
         self.meter = Meter()
-        self.flops = flops  # Of one launch on one device.
         self.max_queued, self.max_queued_bytes = max_queued, max_queued_bytes
         self.queued_bytes = 0
         self.last_bytes = 0  # Of the last job that came. The next is expected to be like it.
-        self.launch_bytes = launch_bytes  # What one launch takes of each device's memory budget.
+        self.launch_bytes = launch_bytes  # The most that one of its launches takes on a device.
         self.lanes: dict[tuple[int, ...], Lane] = {}
-        self.times = RunTimes()
-        self.work = UNKNOWN_WORK  # The microseconds that a launch takes, if its shapes bound it.
-        self.cost = 0.0  # The device time that a launch is charged before it has been measured.
+        self.cost = Cost(nbytes=launch_bytes)  # Of its last launch, as a guess at the next.
+        self.charge = 0.0  # The device time that a launch is charged before it has been measured.
 
     def has_room(self, nbytes: int) -> bool:
         """An empty queue takes a job of any size, which could otherwise never run."""
@@ -75,6 +86,7 @@ class Job:
         "alarm",
         "arrived",
         "charged",
+        "cost",
         "deadline",
         "devices",
         "entry",
@@ -88,7 +100,6 @@ class Job:
         "outlives_deadline",
         "priority",
         "state",
-        "times",
         "work",
         "finished",
         "group",
@@ -107,10 +118,11 @@ class Job:
         priority: int = 0,
         arrived: float = 0.0,
         deadline: float = inf,
+        cost: Cost | None = None,
     ) -> None:
         self.flow = flow
-        self.times = flow.times
-        self.devices = devices  # Empty for a portable job until it launches.
+        self.cost = cost or flow.cost
+        self.devices = devices  # Empty, or an `AnyOf`, until a job with a choice launches.
         self.priority = priority
         self.arrived = arrived
         self.deadline = deadline
@@ -131,13 +143,24 @@ class Job:
 class Lane:
     """One executable's jobs for the same devices. Only the first competes with other lanes."""
 
-    __slots__ = ("devices", "floor", "flow", "jobs", "offers", "queues", "service", "ticket")
+    __slots__ = (
+        "devices",
+        "floor",
+        "flow",
+        "jobs",
+        "offers",
+        "queues",
+        "service",
+        "siblings",
+        "ticket",
+    )
 
     def __init__(self, flow: Flow, devices: tuple[int, ...], queues: list[Heap[Lane]]) -> None:
         self.flow = flow
         self.devices = devices
         self.queues = queues  # Those that its ticket stands in.
         self.jobs = Heap[Job]()
+        self.siblings: tuple[Lane, ...] = ()  # For an `AnyOf`: each group's, with the same `jobs`.
         self.floor = 0  # No job in it has a lower priority.
         self.service = 0.0  # The device time that it has had, on the devices' virtual clocks.
         self.ticket: Entry = []  # [-priority, service, order of arrival, serial, lane], if any.

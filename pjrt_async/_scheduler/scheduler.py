@@ -10,6 +10,7 @@ from operator import sub
 
 from .._telemetry.meters import MOST_SAMPLES
 from .batches import Batch, Group, Rows
+from .cost import Cost
 from .heap import Heap
 from .jobs import ENDED, HELD, OVERDUE, QUEUED, RUNNING, Flow, Job
 from .slots import Slots
@@ -37,20 +38,28 @@ class Scheduler(Slots):
             self._set_alarm(job, job.deadline)
         return True
 
+    def hold_instead(self, job: Job, held: Job) -> None:
+        """Both stand for one call, which has been counted."""
+        job.flow.queued_bytes += job.nbytes - held.nbytes
+        held.state = ENDED
+        self._clear_alarm(held)
+        if job.deadline < inf:
+            self._set_alarm(job, job.deadline)
+
     def is_hopeless(self, job: Job, now: float) -> bool:
         """Whether a job with a deadline would not finish in time if it were queued now."""
-        flow, times = job.flow, job.times
+        flow, cost = job.flow, job.cost
         self._queue_lone()
         is_idle = not flow.running and not any(lane.jobs.size for lane in flow.lanes.values())
         if isinstance(job, Rows):
             return job.group.refuses(job, now, self.slots_for(job.devices), is_idle)
         if is_idle:  # Any overload is over.
-            times.wary = 0
+            cost.wary = 0
         lane = flow.lanes.get(job.devices)
         ahead = lane.jobs.size if lane is not None and job.priority <= lane.floor else 0
-        turns = ahead / self.slots_for(job.devices, flow.work)
-        return times.refuses(now, job.deadline) or (
-            turns >= 1 and times.is_behind(now, job.deadline, turns)
+        turns = ahead / self.slots_for(job.devices, cost.work)
+        return cost.refuses(now, job.deadline) or (
+            turns >= 1 and cost.is_behind(now, job.deadline, turns)
         )
 
     def enqueue(self, job: Job, now: float) -> None:
@@ -149,15 +158,14 @@ class Scheduler(Slots):
 
     def finish(self, job: Job, succeeded: bool, now: float) -> bool:
         """Free a launch's slots. True if that ends a job: it is no batch, and has not expired."""
-        meter, flops = job.flow.meter, job.flow.flops
+        meter = job.flow.meter
         meter.execute.samples.append(now - job.launched)
         if isinstance(job, Batch):
             meter.batch_rows.samples.append(job.rows)
             meter.rows_padded += job.size - job.rows
-            flops = job.flops_by_size.get(job.size, 0.0)
         if succeeded:
-            job.times.add(now - job.launched, now, job.has_waited)
-            meter.flops += flops * len(job.devices)
+            job.cost.add(now - job.launched, now, job.has_waited)
+            meter.flops += job.cost.flops * len(job.devices)
         self._vacate(job, now)
         ends = job.state is RUNNING and not isinstance(job, Batch)
         if ends:
@@ -193,7 +201,7 @@ class Scheduler(Slots):
         if self._deadlines.size:
             while (job := self._deadlines.head()) and job.alarm and job.alarm[0] <= now:
                 if job.state is RUNNING:
-                    job.times.note_miss()
+                    job.cost.note_miss()
                 self._expire(job, now, expired)
         if self._gathering.size:
             while (group := self._gathering.head()) and group.timer and group.timer[0] <= now:
@@ -211,8 +219,8 @@ class Scheduler(Slots):
                 self._review(job.group, now)
                 continue
             if job.deadline < inf:
-                others_wait = lane.jobs.size > 1 and job.priority == lane.floor
-                if job.deadline < now + job.times.needed(others_wait, job.deadline - job.arrived):
+                others_wait = lane.jobs.size > 1 and job.priority == (job.lane or lane).floor
+                if job.deadline < now + job.cost.needed(others_wait, job.deadline - job.arrived):
                     job.hopeless = True
                     self._expire(job, now, expired)
                     continue
@@ -246,7 +254,7 @@ class Scheduler(Slots):
             self._set_alarm(job, job.deadline)
         self._start(job, job.launched)
 
-    def count(self, flow: Flow, devices: tuple[int, ...], times: list[float]) -> None:
+    def count(self, flow: Flow, cost: Cost, devices: tuple[int, ...], times: list[float]) -> None:
         """Count jobs that succeeded on idle devices with no event between their start and end.
 
         `times` has, for each in turn, when it arrived, was launched and ended.
@@ -258,8 +266,8 @@ class Scheduler(Slots):
         for device in devices:
             self.launches[device] += len(ended)
             self._busy[device] += sum(map(sub, ended, launched))
-        flow.times.add(min(map(sub, ended, launched)), ended[-1])
-        meter.flops += flow.flops * len(devices) * len(ended)
+        cost.add(min(map(sub, ended, launched)), ended[-1])
+        meter.flops += cost.flops * len(devices) * len(ended)
         meter.visits += times
         if len(meter.visits) >= 3 * MOST_SAMPLES:
             meter.fold()
@@ -308,7 +316,7 @@ class Scheduler(Slots):
             group.turn = None
             if first is not None:
                 batch = group.batch = group.new_batch(first.priority)
-                batch.group, batch.near, batch.times = group, first.near, group.full_times
+                batch.group, batch.near, batch.cost = group, first.near, group.full_cost
                 self._add(batch, next(self._serial))
         elif group.timer is None:
             group.timer = [time, next(self._serial), group]

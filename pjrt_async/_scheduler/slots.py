@@ -6,6 +6,8 @@ launches when it heads the queue of each and each has a free slot. So all device
 gangs in one order, which collectives need, and no gang starves. A portable lane takes the least
 loaded device whose queue it is ahead of. A slot is free only if the memory budget has room.
 
+Jobs that may take any of several groups have a lane for each, and go by the first that can launch.
+
 A device that is idle only because its gang waits for another may be borrowed, by one short launch
 at a time. The gang then waits for at most one such launch on each device.
 
@@ -19,8 +21,9 @@ import heapq
 import itertools
 from math import inf
 
+from .cost import UNKNOWN_WORK
 from .heap import Entry, Heap
-from .jobs import UNKNOWN_WORK, Flow, Job, Lane
+from .jobs import AnyOf, Flow, Job, Lane
 
 # Without a `max_in_flight`, a device takes launches beyond the usual ones while all that it holds
 # are measured to end within this many microseconds. They keep it busy while threads wake.
@@ -61,7 +64,13 @@ class Slots:
     def slots_for(self, devices: tuple[int, ...], work: int = UNKNOWN_WORK) -> int:
         """How many launches of one lane can be in flight."""
         each = max(self._slots, min(self._most_slots, _MOST_WORK // work))
-        return each * (1 if devices else len(self.load))
+        places = devices.groups if isinstance(devices, AnyOf) else self.load
+        return each * (1 if devices else len(places))
+
+    def set_launch_bytes(self, flow: Flow, nbytes: int) -> None:
+        flow.launch_bytes = nbytes
+        for lane in flow.lanes.values():
+            self._renew(lane)
 
     def busy_seconds(self, device: int, now: float) -> float:
         return self._busy[device] + (now - self._busy_since[device] if self.load[device] else 0)
@@ -71,8 +80,8 @@ class Slots:
         assert self._lone is not None
         job, devices = self._lone[0], None
         flow = job.flow
-        if job.deadline >= now + job.times.least and not flow.launch_bytes:
-            if not job.devices:
+        if job.deadline >= now + job.cost.least and not flow.launch_bytes:
+            if not job.devices and not isinstance(job.devices, AnyOf):
                 devices = None if (d := self._least_open(job)) is None else (d,)
             elif len(job.devices) == 1 and self._has_slot(job.devices[0], flow):
                 devices = job.devices
@@ -94,9 +103,15 @@ class Slots:
             self._add(*lone)
 
     def _new_lane(self, job: Job) -> Lane:
-        queues = [self._queues[device] for device in job.devices] or [self._portable]
-        lane = job.flow.lanes[job.devices] = Lane(job.flow, job.devices, queues)
-        return lane
+        groups = job.devices.groups if isinstance(job.devices, AnyOf) else (job.devices,)
+        lanes = tuple(
+            Lane(job.flow, devices, [self._queues[d] for d in devices] or [self._portable])
+            for devices in groups
+        )
+        for lane in lanes if len(lanes) > 1 else ():
+            lane.jobs, lane.siblings = lanes[0].jobs, lanes
+        job.flow.lanes[job.devices] = lanes[0]
+        return lanes[0]
 
     def _add(self, job: Job, order: int) -> None:
         if self._lone is not None:
@@ -133,16 +148,31 @@ class Slots:
             devices = (device,)
         elif ready:
             lane = ready[0][-1]
+            if lane.siblings:
+                lane = self._least_loaded_sibling(lane)
             devices = lane.devices
         else:
             return None
         return lane, self._first_job(lane, devices), devices
 
+    def _least_loaded_sibling(self, lane: Lane) -> Lane:
+        """Of those that can launch."""
+        job = lane.jobs.head()
+        assert job is not None
+        return min(
+            (each for each in lane.siblings if each.offers == len(each.devices)),
+            key=lambda each: (
+                max(self.load[device] for device in each.devices),
+                job.near not in each.devices,
+                self.launches[each.devices[0]],
+            ),
+        )
+
     def _first_job(self, lane: Lane, devices: tuple[int, ...]) -> Job:
         """An executable's pinned and portable jobs reach a device in their order of arrival."""
         job = lane.jobs.head()
         assert job is not None
-        rival = lane.flow.lanes.get(() if lane.devices else devices)
+        rival = None if devices[1:] else lane.flow.lanes.get(() if lane.devices else devices)
         if rival is not None and (other := rival.jobs.head()) and other.entry < job.entry:
             return other
         return job
@@ -158,7 +188,7 @@ class Slots:
                 if ticket is None or self.load[device] or not is_held_up(ticket[-1]):
                     continue
                 job = self._first_job(lane, (device,))
-                if job.times.is_short and job.has_its_inputs():
+                if job.cost.is_short and job.has_its_inputs():
                     self._borrowed.add(device)
                     return lane, job, (device,)
         return None
@@ -173,7 +203,7 @@ class Slots:
 
     def _occupy(self, lane: Lane, job: Job, devices: tuple[int, ...], now: float) -> None:
         clocks, start = self._clocks, lane.ticket[1]
-        if job.lane is lane:
+        if job.lane is lane or job.lane in lane.siblings:
             lane.jobs.remove(job.entry)
             self.waiting -= 1
         else:
@@ -190,8 +220,8 @@ class Slots:
         self, lane: Lane, job: Job, devices: tuple[int, ...], start: float, now: float
     ) -> None:
         flow, clocks = job.flow, self._clocks
-        job.lane, job.devices, job.launched, job.charged = lane, devices, now, flow.cost
-        lane.service += flow.cost
+        job.lane, job.devices, job.launched, job.charged = lane, devices, now, flow.charge
+        lane.service += flow.charge
         flow.launches += 1
         if start > self._latest_clock:
             self._latest_clock = start
@@ -204,25 +234,26 @@ class Slots:
         load = self.load[device]
         return flow.launch_bytes <= self.room[device] and (
             load < self._slots
-            or (load < self._most_slots and self._work[device] + flow.work <= _MOST_WORK)
+            or (load < self._most_slots and self._work[device] + flow.cost.work <= _MOST_WORK)
         )
 
     def _take(self, job: Job, device: int, now: float) -> None:
-        flow, load = job.flow, self.load[device]
-        job.work = flow.work
+        load = self.load[device]
+        job.work = job.cost.work
         self._work[device] += job.work
         if not load:
             self._busy_since[device] = now
         else:
             job.has_waited = True
         self.launches[device] += 1
-        self.room[device] -= flow.launch_bytes
+        self.room[device] -= job.cost.nbytes
         if not self._queues[device].size:  # Otherwise it is in no mask.
             self.open_at[load] &= ~(1 << device)
         self.load[device] = load + 1
 
     def _vacate(self, job: Job, now: float) -> None:
         flow, lane, began = job.flow, job.lane, job.launched
+        flow.cost = job.cost
         for device in job.devices:
             # A device that runs launches in order starts on this one when it ends the one ahead.
             launched, ended = self._last_finished[device]
@@ -233,7 +264,7 @@ class Slots:
         if lane is None:
             return
         lane.service += now - began - job.charged
-        flow.cost = min(now - began, job.times.lately)
+        flow.charge = min(now - began, job.cost.lately)
         for device in job.devices:
             if not self.load[device] and not self._portable.size and not self._queues[device].size:
                 # It kept nobody waiting, so it owes nothing.
@@ -241,7 +272,7 @@ class Slots:
                 self._latest_clock = max(self._latest_clock, lane.service)
 
     def _free(self, job: Job, device: int, now: float) -> None:
-        self.room[device] += job.flow.launch_bytes
+        self.room[device] += job.cost.nbytes
         self._work[device] -= job.work
         if self._borrowed:
             self._borrowed.discard(device)
@@ -253,6 +284,13 @@ class Slots:
         self._refresh(device)
 
     def _renew(self, lane: Lane) -> None:
+        if lane.siblings:
+            for sibling in lane.siblings:
+                self._renew_ticket(sibling)
+        else:
+            self._renew_ticket(lane)
+
+    def _renew_ticket(self, lane: Lane) -> None:
         """Replace the lane's ticket with one for its first job, if it has any."""
         devices = lane.devices
         queues = lane.queues
@@ -270,7 +308,7 @@ class Slots:
             if len(devices) > 1:
                 clock = min(map(self._clocks.__getitem__, devices))
                 self._gangs.add(lane)
-            elif head.times.is_short:
+            elif head.cost.is_short:
                 self._short[lane] = None
             if clock > lane.service:
                 lane.service = clock

@@ -45,11 +45,19 @@ class Histogram:
         self._folded = Distribution(tuple((new + counts).tolist()), total + float(values.sum()))
 
 
+@dataclasses.dataclass(eq=False)
+class Label:
+    """The user's name for a version. `set_weights` may change it."""
+
+    text: str | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Resident:
     """An executable that has been neither deleted nor dropped. It holds the only reference."""
 
     fingerprint: str
+    label: Label
     replicas: int
     partitions: int
     executable_bytes: int  # Of all its batch shapes, once.

@@ -7,12 +7,12 @@ from support import ONES, PATIENCE, X, add_one, build, on, same
 
 import pjrt_async as pa
 from pjrt_async._api.executable import version_of
-from pjrt_async._scheduler import RunTimes
+from pjrt_async._scheduler import Cost
 
 
 def times_of(executable):
     (variant,) = version_of(executable).variants.values()
-    return variant.times
+    return variant.cost
 
 
 def test_long_calls_do_not_speak_for_a_program_whose_time_depends_on_its_data(one_slot):
@@ -23,7 +23,7 @@ def test_long_calls_do_not_speak_for_a_program_whose_time_depends_on_its_data(on
 
 
 def test_a_launch_that_has_waited_proves_nothing():
-    times = RunTimes()
+    times = Cost()
     for _ in range(20):
         times.add(5, 0, has_waited=True)
     assert not times.refuses(0, 1)
@@ -39,7 +39,7 @@ def test_waiting_for_an_input_or_a_neighbour_is_no_run_time(rt, gate):
         futures[0].result(0.01)
     gate.open()
     assert [future.exception(PATIENCE) for future in futures] == [None, None]
-    assert times_of(exe).proofs_wanted >= RunTimes().proofs_wanted - 1  # If it was slow to look.
+    assert times_of(exe).proofs_wanted >= Cost().proofs_wanted - 1  # If it was slow to look.
 
 
 def test_a_short_job_uses_a_device_that_waits_for_a_gang(devices, gate):
@@ -63,4 +63,4 @@ def test_a_job_lends_its_priority_down_its_chain(one_slot, gate, batching):
     urgent = seen.submit(link.submit(link.submit(X + 7)), priority=9)
     gate.open()
     assert [future.exception(PATIENCE) for future in (urgent, *flood)] == [None] * 6
-    assert gate.seen == [0, 9, 1, 1, 1, 1, 1]
+    assert gate.seen.index(9) <= 3  # A link's slot goes to the flood before the next is released.

@@ -12,7 +12,15 @@ import pjrt_async as pa
 from pjrt_async._cli.command import _COMMAND
 
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "api.py"))
-PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__getitem__", "__iter__", "__len__"}
+PROTOCOLS = {
+    "__enter__",
+    "__aenter__",
+    "__await__",
+    "__call__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+}
 
 
 def called(name, function):
@@ -30,7 +38,7 @@ def names():
             yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
         else:
             yield called(name, value) if value in REFERENCE["MADE_BY_USERS"] else name
-            yield from (f"{name}.{key}" for key in PROTOCOLS if hasattr(value, key))
+            yield from (f"{name}.{key}" for key in PROTOCOLS if key in dir(value))
             if dataclasses.is_dataclass(value):
                 yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
             for key, member in REFERENCE["members"](value).items():
@@ -64,7 +72,11 @@ def extends(new, old):
     """Whether a signature has only gained parameters, or lets the runtime choose a default."""
     old = old.replace("max_in_flight=2", "max_in_flight=None")
     start, _, end = old.rpartition(")")
-    return bool(re.fullmatch(rf"{re.escape(start)}((, )?(\*, )?\w+=[^,]+)+\){re.escape(end)}", new))
+    return bool(
+        re.fullmatch(
+            rf"{re.escape(start)}((, )?(\*, )?\w+=[^,]+|, \*\*\w+)+\){re.escape(end)}", new
+        )
+    )
 
 
 def test_no_other_name_looks_public(one_slot):
@@ -72,7 +84,8 @@ def test_no_other_name_looks_public(one_slot):
         found = {name for name in vars(module) if name[0] != "_"}
         assert found - {"bench", "prometheus", "TYPE_CHECKING"} == set(module.__all__)
     executable = build(one_slot, add_one, X)
-    for thing in (one_slot, executable, executable.submit(X), pa.Weights(X)):
+    others = one_slot.jit(add_one), executable.using()
+    for thing in (one_slot, executable, executable.submit(X), pa.Weights(X), *others):
         found = {name for name in dir(thing) if name[0] != "_"}
         assert found == set(REFERENCE["members"](type(thing)))
 

@@ -11,7 +11,7 @@ import pytest
 from support import PATIENCE, X, add_one, build, on, same
 
 import pjrt_async as pa
-from pjrt_async._scheduler import Batch, Flow, Group, Job, Rows, RunTimes, Scheduler
+from pjrt_async._scheduler import Batch, Cost, Flow, Group, Job, Rows, Scheduler
 
 
 class TimedJob(Job):
@@ -146,7 +146,7 @@ def test_measurements_choose_between_one_padded_launch_and_two(seconds, expected
             return seconds(self.size) / 1000
 
     world, flow = Simulation(slots=1), Flow(100)
-    group = Group({size: RunTimes() for size in (1, 32, 64)}, 0, lambda p: Launch(flow, (), p))
+    group = Group({size: Cost() for size in (1, 32, 64)}, 0, lambda p: Launch(flow, (), p))
 
     def sizes_for(count):
         world.launched.clear()

@@ -61,7 +61,7 @@ class Machine(stateful.RuleBasedStateMachine):
     def may_borrow(self, job):
         (d,) = job.devices
         gangs = [wanted for _, wanted in self.queued.values() if len(wanted) > 1]
-        return job.times.is_short and not self.load(d) and any(d in gang for gang in gangs)
+        return job.cost.is_short and not self.load(d) and any(d in gang for gang in gangs)
 
     def advance(self):
         launched, expired = self.scheduler.advance(self.now)

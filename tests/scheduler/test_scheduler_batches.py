@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from pjrt_async._scheduler import Batch, Flow, Group, Job, Rows, RunTimes, Scheduler
+from pjrt_async._scheduler import Batch, Cost, Flow, Group, Job, Rows, Scheduler
 
 LOOP, OTHER_LOOP = object(), object()
 
@@ -23,7 +23,7 @@ class World:
         self.running, self.expired = None, []
         times = {}
         for size, measured in (seconds or {4: 0}).items():
-            times[size] = RunTimes()
+            times[size] = Cost()
             for _ in range(3 if measured else 0):
                 times[size].add(measured, 0)
         self.group = Group(times, max_wait, lambda priority: Batch(self.flow, (), priority))

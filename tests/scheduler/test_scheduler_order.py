@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pjrt_async._scheduler import UNKNOWN_WORK, Flow, Job, RunTimes, Scheduler
+from pjrt_async._scheduler import UNKNOWN_WORK, Cost, Flow, Job, Scheduler
 
 
 class World:
@@ -111,7 +111,7 @@ def test_a_job_that_has_waited_too_long_to_finish_is_not_launched():
 
 def flow_of(microseconds):
     flow = Flow(99)
-    flow.work = microseconds
+    flow.cost.work = microseconds
     return flow
 
 
@@ -151,9 +151,9 @@ def test_short_launches_do_not_keep_a_long_one_from_its_slot(devices, flood_on):
 
 def measured(seconds, ceiling=1.0):
     flow = Flow(99)
-    flow.times = RunTimes(ceiling)
+    flow.cost = Cost(ceiling)
     for _ in range(3):
-        flow.times.add(seconds, 0)
+        flow.cost.add(seconds, 0)
     return flow
 
 

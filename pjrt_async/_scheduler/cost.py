@@ -1,4 +1,4 @@
-"""How long the launches of one compiled shape take, and which deadlines that rules out."""
+"""What a launch of one compiled shape takes, and which deadlines that rules out."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from math import inf
 
 # A launch this short may borrow a device that waits for a gang.
 SHORT_SECONDS = 1e-3
+UNKNOWN_WORK = 1 << 30
 
 # The fastest of several launches decides, so a slow first run or an outlier does not count.
 _FEWEST_SAMPLES = 3
@@ -20,23 +21,29 @@ _WARY_LAUNCHES = 256
 _MARGIN = 1.5
 
 
-class RunTimes:
-    """From taking a slot to giving it back, so with any wait for an input or another launch."""
+class Cost:
+    """Its times run from taking a slot to giving it back, so with any wait on the device."""
 
     __slots__ = (
         "_ceiling",
         "_fastest",
         "_refusing_since",
         "_samples",
+        "flops",
         "lately",
         "least",
         "measured_at",
+        "nbytes",
         "proofs_wanted",
         "wary",
+        "work",
     )
 
-    def __init__(self, ceiling: float = inf) -> None:
+    def __init__(self, ceiling: float = inf, flops: float = 0.0, nbytes: int = 0) -> None:
         """A run's own time is not believed to be over `ceiling`: 0 if its data decides it."""
+        self.flops = flops  # On one device.
+        self.nbytes = nbytes  # Of each device's memory budget.
+        self.work = UNKNOWN_WORK  # In microseconds, if its shapes bound it.
         self.least = 0.0  # No launch can take less.
         self.lately = 0.0  # The fastest of the last few, once there are a few.
         self.measured_at = -inf

@@ -1,0 +1,106 @@
+"""A function that is compiled for each shape that it is called with."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._core import Queue
+from .._errors import InvalidArgument, checked_int, unexpected
+from .._futures import NotYet
+from .._loops import checkpoint
+from .._programs.sources import is_function
+from .builder import Site
+from .executable import Executable
+from .handle import Handle
+from .settings import Settings
+from .shapes import Shapes
+from .version import Version
+
+_MOST_SHAPES = 10_000
+
+
+class Function(Handle[Shapes]):
+    """Made by `Runtime.jit`. It is called like an `Executable`, and has one queue and one name.
+
+    The first call with a new structure, shape, dtype or static value compiles, off the loop. Calls
+    of that shape wait in the queue meanwhile, and others go on. A `timeout` covers the wait.
+    """
+
+    def __init__(self, shapes: Shapes, queue: Queue, site: Site) -> None:
+        super().__init__(shapes, queue, site)
+        self._handles: weakref.WeakValueDictionary[Version, Executable] = (
+            weakref.WeakValueDictionary()
+        )
+
+    @property
+    def executables(self) -> list[Executable]:
+        """One for each shape that has been compiled, oldest first. They share its queue."""
+        compiled = [] if (shapes := self._version) is None else list(shapes.compiled.values())
+        return [self._executable_of(each.version) for each in compiled]
+
+    async def prepare(self, /, *examples: Any, **keywords: Any) -> Executable:
+        """Compile for a call like this one, whose arrays may be `jax.ShapeDtypeStruct`s."""
+        shapes = self._live()
+        self._dispatcher.require_open()
+        return self._executable_of(await _compiled(shapes, examples, keywords))
+
+    async def replace(self, function: Callable[..., Any], *examples: Any, **settings: Any) -> None:
+        """Swap in another function, as `Executable.replace` does.
+
+        It is first compiled for `examples` and `keywords=`, or else for every shape so far.
+        """
+        old, keywords = self._live(), settings.get("keywords")
+        max_shapes = settings.pop("max_shapes", old.max_shapes)
+        checked, number = self._settings_to_replace(settings)
+        shapes = shapes_of(function, max_shapes, checked, self._queue, self._site)
+        calls = [each.call for each in list(old.compiled.values())][-max_shapes:]
+        calls = [(examples, keywords or {})] if examples or keywords else calls
+        del old
+        for call in calls:
+            with contextlib.suppress(NotYet):  # So that they compile side by side.
+                shapes.find(*call)
+        for call in calls:
+            await _compiled(shapes, *call)
+        self._swap(shapes, number)
+
+    def delete(self) -> None:
+        """Refuse further calls, and free every shape once the pending jobs have finished."""
+        super().delete()
+        for executable in list(self._handles.values()):
+            executable.delete()
+
+    def __repr__(self) -> str:
+        return f"<Function {self.name!r}>"
+
+    def _executable_of(self, version: Version) -> Executable:
+        executable = self._handles.get(version)
+        if executable is None or executable.is_deleted:
+            executable = self._handles[version] = Executable(version, self._queue, self._site)
+        return executable
+
+
+def shapes_of(
+    function: Any, max_shapes: Any, settings: Settings, queue: Queue, site: Site
+) -> Shapes:
+    if not is_function(function) or isinstance(function, Handle):
+        raise unexpected("function", "a Python function; compile() takes other programs", function)
+    max_shapes = checked_int("max_shapes", max_shapes, least=1, most=_MOST_SHAPES)
+    return Shapes(function, max_shapes, settings, queue, site)
+
+
+def refuse_keywords(settings: Mapping[str, Any]) -> None:
+    if "keywords" in settings:
+        raise InvalidArgument("keywords: expected none for jit(), whose calls are the examples")
+
+
+async def _compiled(shapes: Shapes, args: Sequence[Any], keywords: Mapping[str, Any]) -> Version:
+    await checkpoint()
+    while True:
+        try:
+            return shapes.find(args, keywords)
+        except NotYet as unknown:
+            source = unknown.source
+        await source.wait()

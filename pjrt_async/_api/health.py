@@ -1,0 +1,41 @@
+"""Whether a runtime can serve."""
+
+from __future__ import annotations
+
+import dataclasses
+from time import monotonic
+
+from .._core import Dispatcher
+
+
+@dataclasses.dataclass(frozen=True)
+class Health:
+    """A runtime at one instant.
+
+    Attributes:
+        problems: A sentence for each.
+    """
+
+    problems: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no problem."""
+        return not self.problems
+
+
+def health_of(dispatcher: Dispatcher, lost: str | None, stuck_after: float) -> Health:
+    def oldest_launches() -> dict[str, float]:
+        now, visit = monotonic(), dispatcher.visitors.visit
+        began = [(each.variant.queue.name, each.seat.launched) for each in dispatcher.in_flight]
+        if visit is not None:
+            began.append((visit[0].variant.queue.name, visit[-1]))
+        return {name: now - launched for name, launched in reversed(began)}
+
+    problems = [dispatcher.closed, lost and f"no launch can span processes: {lost}"]
+    problems += [
+        f"a launch of {name!r} has been running for {age:.1f} s"
+        for name, age in dispatcher.at_rest(oldest_launches).items()
+        if age > stuck_after
+    ]
+    return Health(tuple(f"{text[0].upper()}{text[1:]}." for text in problems if text))
