@@ -73,6 +73,6 @@ if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
 
     def __getattr__(name):
         # Loaded on first use: prometheus-client reads its environment when it is imported.
-        if name in ("bench", "prometheus"):
+        if name in ("bench", "opentelemetry", "prometheus"):
             return _import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 from .._assignment import Device
 from .._core import TREE, Job, Queue, Terms
-from .._errors import Error, InvalidArgument, JobCancelled, lets_go, without_locals
+from .._errors import Error, InvalidArgument, JobCancelled, lets_go
 from .._formers import PartsJob
 from .._futures import Future, Outcome, run_all
 from .._hosts import Hosts, SharedJob, Step, Topic
-from .._loops import checkpoint, required_loop
+from .._loops import checkpoint
 from .._pjrt.arrays import Array
 from .._programs import compile_errors
 from .builder import Site
 from .compiles import compiles
 from .executable import Executable, check_rows, refusal_to_replace
-from .handle import checked_key, result_or_cancel, with_debugging, without_futures
+from .handle import checked_key, refuse, result_or_cancel, with_debugging, without_futures
 from .settings import checked_version
 from .version import Version
 
@@ -91,10 +91,7 @@ class GlobalExecutable(Executable):
                 await checkpoint()
         except Error as error:
             del args, keywords
-            without_locals(error)
-            # A caller that retries at once must not keep the loop to itself.
-            await required_loop().give_way()
-            raise
+            await refuse(error)
         future = self._future_of(self._share(terms.key, functools.partial(_same, job)))
         del args, keywords, job
         return await result_or_cancel(future)

@@ -115,14 +115,13 @@ class Handle(Generic[Code]):
         queued.
         """
         try:
-            if timeout is device is key is None and priority is _USUAL_PRIORITY:
-                call = self._run(args, keywords, USUAL)
-            else:
-                call = self._run(
-                    args, keywords, self._terms_of_a_call(priority, timeout, device, key)
-                )
-        finally:
-            del args, keywords
+            terms = USUAL
+            if not (timeout is device is key is None and priority is _USUAL_PRIORITY):
+                terms = self._terms_of_a_call(priority, timeout, device, key)
+            call = self._run(args, keywords, terms)
+        except Error as error:
+            call = refuse(error)
+        del args, keywords
         return await call
 
     @lets_go
@@ -270,9 +269,7 @@ class Handle(Generic[Code]):
             if isinstance(job, Job):
                 self._dispatcher.walk_away(job, error)
             elif isinstance(error, Error):
-                without_locals(error)
-                # A caller that retries a refused call at once must not keep the loop to itself.
-                await required_loop().give_way()
+                await refuse(error)
             raise
         try:
             raise job.error.with_traceback(None)
@@ -494,6 +491,15 @@ class Caller:
 
 
 _NOTHING: Any = None
+
+
+async def refuse(error: Error) -> Any:
+    """A caller that retries a refused call at once must not keep the loop to itself."""
+    await required_loop().give_way()
+    try:
+        raise without_locals(error)
+    finally:
+        del error  # No cycle with the traceback.
 
 
 async def result_or_cancel(future: Future[Any]) -> Any:

@@ -120,7 +120,7 @@ class Shapes:
         return [*map(self.callee.label, positions), *map(keyword_label, names)]
 
     def _with_statics(self, arguments: list[Any], names: Sequence[str]) -> list[Any]:
-        every = [*[None] * self._first, *arguments]
+        every: list[Any] = [*[None] * self._first, *arguments]
         for i, label in enumerate(self._labels(len(arguments), names), self._first):
             if isinstance(every[i], Future):
                 every[i] = stand_in(every[i])

@@ -148,7 +148,7 @@ class Version:
                 shape[axis : axis + 1] = [] if batching.vmap else [batching.sizes[-1]]
         has_sharding = is_fixed and tuple(shape) == type_.shape
         with jax.enable_x64(True):
-            type_ = type_.update(
+            seen: jax.ShapeDtypeStruct = type_.update(
                 shape=tuple(shape), sharding=tensor.sharding if has_sharding else None
             )
-        return type_
+        return seen

@@ -390,6 +390,7 @@ class Dispatcher:
             job.enqueue(self.scheduler, now)
 
     def _finish(self, now: float, launch: Launch) -> None:
+        launch.seat.flow.meter.launches[launch.seat.devices, launch.on_caller] += 1
         launch.on_caller = False
         del self.in_flight[launch]
         if launch.in_line:

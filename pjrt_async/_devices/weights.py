@@ -95,6 +95,10 @@ class WeightStore:
     def next_snapshot(self, tree: Any, serial: int) -> Snapshot:
         snapshot, expected = Snapshot(tree, serial), self.current.structure
         if snapshot.structure != expected:
+            paths = {path for path, _ in jax.tree.leaves_with_path(self.example())}
+            for path, leaf in jax.tree.leaves_with_path(tree):
+                if path in paths:
+                    _private_copy(path, leaf)  # It names what is no array.
             raise InvalidArgument(
                 f"weights: expected the structure {expected}, got {snapshot.structure}"
             )

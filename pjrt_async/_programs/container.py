@@ -34,7 +34,7 @@ class Writer:
             self._size += len(blob)
         return self._places[blob]
 
-    def finish(self, manifest: dict[str, Any], format_: int) -> bytes:
+    def finish(self, manifest: dict[str, Any], format_: int = 1) -> bytes:
         text = json.dumps(manifest).encode()
         size = _HEADER.size + len(text) + self._size + _CHECKSUM_BYTES
         check_size("the saved executable", size)

@@ -82,11 +82,13 @@ def build_family(request: Request) -> Family:
     given[count:] = [callee.with_static(i, given, keywords) for i in range(count, len(given))]
     try:
         return _build(request, found, name, Examples(given, keywords))
-    except Exception as error:
+    except InvalidArgument:
+        raise
+    except Exception:
         # A bool may be a switch that Python code looks at, such as `train=False`.
         labels = callee.labels(given, keywords)
         switched = [i for i in labels if i >= len(request.weights) and _has_bools(given[i])]
-        if not switched or isinstance(error, InvalidArgument):
+        if not switched:
             raise
     given = [
         with_statics(labels[i], x, (bool,)) if i in switched else x for i, x in enumerate(given)

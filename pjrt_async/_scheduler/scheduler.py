@@ -268,6 +268,7 @@ class Scheduler(Slots):
             self._busy[device] += sum(map(sub, ended, launched))
         cost.add(min(map(sub, ended, launched)), ended[-1])
         meter.flops += cost.flops * len(devices) * len(ended)
+        meter.launches[devices, True] += len(ended)
         meter.visits += times
         if len(meter.visits) >= 3 * MOST_SAMPLES:
             meter.fold()

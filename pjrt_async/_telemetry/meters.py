@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -73,6 +74,7 @@ class Meter:
         "execute",
         "flops",
         "job",
+        "launches",
         "queue",
         "residents",
         "rows_padded",
@@ -89,6 +91,8 @@ class Meter:
         self.batch_rows = Histogram(ROWS)
         # In threes, when a job arrived, was launched and ended: for `queue`, `execute` and `job`.
         self.visits: list[float] = []
+        # That have ended, by their devices and whether a caller saw them through.
+        self.launches: collections.Counter[tuple[tuple[int, ...], bool]] = collections.Counter()
         self.rows_padded = 0
         self.flops = 0.0
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()

@@ -48,7 +48,8 @@ def test_a_refused_call_copies_nothing(busy, call, batching, error):
 @pytest.mark.anyio
 @pytest.mark.parametrize("how", ["run", "submit"])
 @pytest.mark.parametrize("cause", ["full", "late", "invalid", "failing"])
-async def test_no_error_keeps_an_argument_alive(one_slot, gate, how, cause):
+async def test_no_error_keeps_an_argument_alive(one_slot, gate, how, cause, caplog):
+    caplog.set_level("CRITICAL", "jax")  # Its record of a failed callback has the frames.
     exe = await one_slot.compile(fails_if_negative, X, max_queued=1)
     if cause == "full":
         (await one_slot.compile(gate.program, X)).submit(X)

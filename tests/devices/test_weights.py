@@ -91,9 +91,9 @@ async def test_no_call_fails_or_mixes_two_trees_while_they_are_swapped(devices, 
 @pytest.mark.anyio
 async def test_of_two_overlapping_swaps_the_later_wins(rt):
     exe = await rt.compile(affine, X, weights=(weights := pa.Weights(tree(1))))
-    earlier = weights._store.next_snapshot(tree(2))
+    earlier = weights._store.next_snapshot(tree(2), next(weights._store.serials))
     await exe.set_weights(tree(3))
-    weights._store.swap(earlier)
+    weights._store.swap(earlier, None)
     same(await exe.run(X), 3 * X + 3)
 
 

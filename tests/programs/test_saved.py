@@ -182,7 +182,7 @@ async def test_damaged_files_give_typed_errors(one_slot):
     for bad, cause in [
         (data + b"\n", "truncated or altered"),
         (data.replace(b"\r\n", b"\n"), "expected what serialize"),
-        (rewritten(data, len, version=2), "format 2, which needs a newer"),
+        (rewritten(data, len, version=3), "format 3, which needs a newer"),
     ]:
         with pytest.raises(pa.InvalidArgument, match=cause):
             await one_slot.compile(bad)

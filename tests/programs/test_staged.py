@@ -112,7 +112,7 @@ def test_callbacks_come_along(rt, stage):
 
 
 @pytest.mark.parametrize("stage", ["Lowered", "Compiled", "Exported"])
-def test_wrong_examples_and_keywords_are_refused(one_slot, stage):
+def test_wrong_examples_are_refused_and_keywords_taken(one_slot, stage):
     with pytest.raises(pa.InvalidArgument, match="examples: expected none, or"):
         build(one_slot, *STAGES[stage](jax.jit(add_one), X), X[:2])
     by_keyword = {
@@ -120,5 +120,4 @@ def test_wrong_examples_and_keywords_are_refused(one_slot, stage):
         "Compiled": lambda f: f.lower(x=X).compile(),
         "Exported": lambda f: jax.export.export(f)(x=X),
     }
-    with pytest.raises(pa.InvalidArgument, match="positional arguments alone"):
-        build(one_slot, by_keyword[stage](jax.jit(add_one)))
+    same(build(one_slot, by_keyword[stage](jax.jit(add_one))).submit(x=X).result(), X + 1)

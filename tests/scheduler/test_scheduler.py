@@ -190,7 +190,7 @@ class Machine(stateful.RuleBasedStateMachine):
             for d in devices:
                 self.history[d].append(job)
         else:
-            self.scheduler.count(flow, devices, [self.now] * 6)
+            self.scheduler.count(flow, flow.cost, devices, [self.now] * 6)
             self.counted[flow, "succeeded"] += 2
         self.advance()
 
