@@ -170,6 +170,10 @@ class Dispatcher:
     def is_drained(self) -> bool:
         return self.closed is not None and not self._pending and not self.in_flight
 
+    def pending_jobs(self) -> list[Job]:
+        with self._lock:
+            return list(self._pending)
+
     def at_rest(self, function: Callable[[], T]) -> T:
         """Call a quick function under the lock, with every job counted. A visit is not one yet."""
         with self._lock:
