@@ -24,7 +24,7 @@ HOST = "127.0.0.1"
 def serve_the_example(port):
     from examples.service import app as example
 
-    first_bucket = {1: example.BATCHING.pad_to[1][:1]}
+    first_bucket = {"tokens": example.BATCHING.pad_to["tokens"][:1]}
     example.BATCHING = dataclasses.replace(example.BATCHING, pad_to=first_bucket)
     uvicorn.run(example.app, host=HOST, port=port, log_level="error")
 
@@ -35,7 +35,7 @@ class Model:
         jitted, weights = jax.jit(minilm.forward), jax.device_put(minilm.load_weights())
         sizes = [size for size in minilm.BATCHING.sizes if size <= most_rows]
         self._tokenizer = minilm.load_tokenizer()
-        self._tokenizer.enable_padding(length=minilm.BATCHING.pad_to[1][0])
+        self._tokenizer.enable_padding(length=minilm.BUCKETS[0])
         self.embed = joining(lambda columns: jitted(weights, *columns), sizes)
         for size in sizes:
             self.embed([self.row("")] * size)

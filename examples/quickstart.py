@@ -42,8 +42,8 @@ async def main():
         print(f"{len(rt.devices)} CPU devices, jax {jax.__version__}")
 
         inputs = rng.normal(size=(TASKS, 1, 16)).astype(np.float32)
-        portable = await rt.compile(model, inputs[0])
-        check(await asyncio.gather(*map(portable.run, inputs)), inputs)
+        predict = rt.jit(model)  # The first call compiles, in a thread.
+        check(await asyncio.gather(*map(predict, inputs)), inputs)
         print(f"{TASKS} tasks awaited the model: results equal plain JAX")
 
         batches = rng.normal(size=(2, 8, 16)).astype(np.float32)  # One for each replica.
@@ -63,7 +63,7 @@ async def main():
 
         await in_a_thread(inputs[0])
         rounds = [
-            (await calls_a_second(portable.run, inputs), await calls_a_second(in_a_thread, inputs))
+            (await calls_a_second(predict, inputs), await calls_a_second(in_a_thread, inputs))
             for _ in range(ROUNDS)
         ]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))

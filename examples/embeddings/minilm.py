@@ -19,29 +19,25 @@ import pjrt_async as pa
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS, HEADS = 6, 12
-MOST_TOKENS = 256  # Longer texts are cut here, as sentence-transformers cuts them.
-BATCHING = pa.Batching(sizes=(1, 4, 16, 32), pad_to={1: (16, 32, 64, MOST_TOKENS)})
+BUCKETS = (16, 32, 64, 256)  # Longer texts are cut at the last, as sentence-transformers cuts them.
+BATCHING = pa.Batching(sizes=(1, 4, 16, 32), axes="rows, tokens", pad_to={"tokens": BUCKETS})
 
 
 def load_weights():
     saved = load_file(hf_hub_download(MODEL, "model.safetensors"))
     # PyTorch keeps a dense layer's matrix transposed.
-    return {
-        name: array.T if name.startswith("encoder.") else array
-        for name, array in saved.items()
-        if name.endswith(("weight", "bias")) and not name.startswith("pooler.")
-    }
+    return {name: x.T if name.startswith("encoder.") else x for name, x in saved.items()}
 
 
 def load_tokenizer():
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.enable_truncation(BUCKETS[-1])
     return tokenizer
 
 
 def forward(weights, ids, mask):
-    """From tokens [rows, length] to unit vectors [rows, 384]. `mask` is False for padding."""
+    """From ids [rows, tokens] to unit vectors [rows, 384]. `mask` is False for padding."""
 
     def dense(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -72,28 +68,25 @@ def forward(weights, ids, mask):
 
 
 class Embedder:
-    def __init__(self, executable, tokenizer):
-        self.executable = executable
-        self._tokenizer = tokenizer
+    def __init__(self, model):
+        self.model, self._tokenizer = model, load_tokenizer()
 
     @classmethod
-    async def load(cls, runtime, batching=BATCHING, **settings):
+    async def load(cls, rt, batching=BATCHING, name="minilm", **settings):
         """Download the model if need be, and compile every shape. Call it before you serve."""
-        examples = np.zeros((1, 1), np.int32), np.ones((1, 1), bool)
-        executable = await runtime.compile(
-            forward, *examples, name="minilm", weights=load_weights(), batching=batching, **settings
-        )
-        return cls(executable, load_tokenizer())
+        model = rt.jit(forward, name=name, weights=load_weights(), batching=batching, **settings)
+        await model.prepare(np.int32([[0]]), mask=np.bool([[True]]))
+        return cls(model)
 
-    async def embed(self, text, **settings):
-        """The text's unit vector. `settings` are those of `run`, such as `timeout`."""
-        ids = np.array([self._tokenizer.encode(text).ids], np.int32)
-        return (await self.executable.run(ids, np.ones(ids.shape, bool), **settings))[0]
+    async def embed(self, text, **terms):
+        """The text's unit vector. `terms` are those of `using`, such as `timeout`."""
+        ids = np.int32([self._tokenizer.encode(text).ids])
+        return (await self.model.using(**terms)(ids, mask=np.ones(ids.shape, bool)))[0]
 
 
 async def main(texts):
-    async with pa.Runtime() as runtime:
-        embedder = await Embedder.load(runtime)
+    async with pa.Runtime() as rt:
+        embedder = await Embedder.load(rt)
         vectors = await asyncio.gather(*map(embedder.embed, texts))
     print("Similarity to the first text:")
     for text, vector in zip(texts, vectors, strict=True):

@@ -61,10 +61,10 @@ def agree(embedder, published, texts):
     async def together():
         return await asyncio.gather(*map(embedder.embed, texts))
 
-    before = embedder.executable.statistics().launches
+    before = embedder.model.statistics().launches
     for text, vector in zip(texts, asyncio.run(together()), strict=True):
         np.testing.assert_allclose(vector, published(text)[0], rtol=0, atol=1e-4)
-    return embedder.executable.statistics().launches - before
+    return embedder.model.statistics().launches - before
 
 
 @pytest.mark.parametrize("tokens", [2, 16, 17, 32, 33, 64, 65, 256, 300])
@@ -77,7 +77,7 @@ def test_a_text_alone_at_each_edge_of_each_bucket(embedder, published, tokens):
 @pytest.mark.parametrize("rows", [3, 13, 32])
 @pytest.mark.parametrize("bucket", BUCKETS)
 def test_a_batch_of_each_size_in_each_bucket(minilm, embedder, published, bucket, rows):
-    assert minilm["BATCHING"].pad_to == {1: BUCKETS}
+    assert minilm["BATCHING"].pad_to == {"tokens": BUCKETS}
     texts = [text_of(bucket - i % 8, first=i) for i in range(rows)]
     assert agree(embedder, published, texts) < rows
 
