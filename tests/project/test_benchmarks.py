@@ -14,6 +14,11 @@ pytestmark = pytest.mark.slow
 # Each script's arguments, a row that it must print, and the packages that it needs.
 SMALLEST = {
     "batching": ("--models mlp --rounds 1 --seconds 0.01", "ray.serve.batch", "batched ray"),
+    "functions": (
+        "--rounds 1 --seconds 0.01 --megabytes 1 --batches 3 --loader-ms 2 --program-ms 1",
+        "`prefetch=2`",
+        "",
+    ),
     "hosts": ("--step-ms 1 --steps 2 --rounds 1", "2", ""),
     "http_service": (
         "--peers to_thread --settings 1 --callers 2 --rounds 1 --seconds 0.1",
