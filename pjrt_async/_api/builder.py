@@ -77,39 +77,46 @@ class Build:
         return version
 
     def run(self) -> Version:
-        site, settings, weights = self._site, self._settings, self._settings.weights
         with compile_errors(), self.jax_settings.applied():
-            family = build_family(
-                Request(
-                    source=self._program,
-                    examples=self._examples,
-                    keywords=settings.keywords or {},
-                    weights=[] if weights is None else [weights.example()],
-                    batching=settings.batching,
-                    options=settings.options or BuildOptions(),
-                    fleet=site.fleet,
-                    compile_all=self._compile_all,
-                )
-            )
-            if family.largest.loaded.is_global:
-                _require_fit_to_span(family)
-            if places := settings.device_groups or ():
-                groups.require_fit(family.largest, places)
-                if not family.largest.portable:
-                    moved = {k: groups.moved(p, places[0]) for k, p in family.programs.items()}
-                    family = dataclasses.replace(family, programs=moved)
-            home = Home(
-                queue=self._queue,
-                fleet=site.fleet,
-                groups=places,
-                weights=weights,
-                label=self._label,
-                is_batched=family.batching is not None,
-            )
-            needs = {key: self._launch_bytes(each) for key, each in family.programs.items()}
-            kept = dataclasses.replace(settings, keywords=without_data(settings.keywords))
-            recipe = without_data(tuple(self._examples)), kept
-            return Version(family, home, needs, site.accounts.dispatcher, recipe)
+            return self._version(build_family(self._request()))
+
+    def _request(self) -> Request:
+        settings = self._settings
+        return Request(
+            source=self._program,
+            examples=self._examples,
+            keywords=settings.keywords or {},
+            weights=[] if settings.weights is None else [settings.weights.example()],
+            batching=settings.batching,
+            options=settings.options or BuildOptions(),
+            fleet=self._site.fleet,
+            compile_all=self._compile_all,
+        )
+
+    def _home(self, is_batched: bool) -> Home:
+        return Home(
+            queue=self._queue,
+            fleet=self._site.fleet,
+            groups=self._settings.device_groups or (),
+            weights=self._settings.weights,
+            label=self._label,
+            is_batched=is_batched,
+        )
+
+    def _version(self, family: Family) -> Version:
+        settings = self._settings
+        if family.largest.loaded.is_global:
+            _require_fit_to_span(family)
+        if places := settings.device_groups:
+            groups.require_fit(family.largest, places)
+            if not family.largest.portable:
+                moved = {k: groups.moved(p, places[0]) for k, p in family.programs.items()}
+                family = dataclasses.replace(family, programs=moved)
+        home = self._home(family.batching is not None)
+        needs = {key: self._launch_bytes(each) for key, each in family.programs.items()}
+        kept = dataclasses.replace(settings, keywords=without_data(settings.keywords))
+        recipe = without_data(tuple(self._examples)), kept
+        return Version(family, home, needs, self._site.accounts.dispatcher, recipe)
 
     def install(self, version: Version) -> None:
         """Before it takes any job."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
 
-from .._core import Dispatcher, Job, Queue, Terms, Variant, as_error
+from .._core import Dispatcher, Job, Queue, Terms, as_error
+from .._core.job import no_variant
 from .._futures import Callbacks, LateOutcome, NotYet, Outcome, in_one_loop
 from .._pjrt.tracing import CallerSettings
 from .._programs.statics import as_array, with_dicts
-from .._scheduler import HELD, Cost, Scheduler
+from .._scheduler import HELD, Scheduler
 from .version import Version
 
 Finder = Callable[[Sequence[Any], Mapping[str, Any], bool], Version]
@@ -41,7 +41,7 @@ class WaitingCall(Job):
         terms: Terms,
         now: float,
     ) -> None:
-        super().__init__(_no_variant(queue), [], terms, now)
+        super().__init__(no_variant(queue), [], terms, now)
         self.values, self._tree = leaves_of(args, keywords)
         if self.flow.max_queued_bytes:
             self.nbytes = sum(
@@ -92,16 +92,3 @@ class WaitingCall(Job):
             return self._dispatcher.cancel(self, as_error(error))
         self.values = []
         return in_one_loop([self._outcome.typed.settle])
-
-
-def _no_variant(queue: Queue) -> Variant:
-    """All that the dispatcher asks of the variant of a job that is held."""
-    facts = types.SimpleNamespace(
-        queue=queue,
-        devices=(),
-        cost=Cost(0),
-        donates=False,
-        has_ordered_effects=False,
-        parameters=[types.SimpleNamespace(name="an argument", donated=False)],
-    )
-    return cast(Variant, facts)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy import ndarray
 
@@ -15,8 +16,8 @@ from .._futures import Callbacks, Dependent, Outcome, Promise, ResultType
 from .._loops import Loop, Place
 from .._pjrt import arrays
 from .._pjrt.arrays import is_ready
-from .._scheduler import ENDED, Scheduler
-from .variant import ON_HOST, TREE, Variant
+from .._scheduler import ENDED, Cost, Scheduler
+from .variant import ON_HOST, TREE, Queue, Variant
 
 if TYPE_CHECKING:
     from .._arguments.signature import Signature
@@ -149,6 +150,19 @@ class Job(_scheduler.Job):
     def form(self) -> Launch:
         """It has got its slots."""
         raise NotImplementedError
+
+
+def no_variant(queue: Queue) -> Variant:
+    """All that the dispatcher asks of the variant of a job that has no launch of its own."""
+    facts = types.SimpleNamespace(
+        queue=queue,
+        devices=(),
+        cost=Cost(0),
+        donates=False,
+        has_ordered_effects=False,
+        parameters=[types.SimpleNamespace(name="an argument", donated=False)],
+    )
+    return cast(Variant, facts)
 
 
 def tell(news: list[Job | Dependent], here: Loop | None = None) -> Callbacks:

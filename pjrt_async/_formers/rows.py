@@ -37,7 +37,7 @@ _SECONDS_A_CALL = 4e-6
 _ONE_ROW, _SHARED = -1, -2
 
 
-class _Bucket:
+class Bucket:
     """The variants for one length of each padded axis."""
 
     def __init__(
@@ -102,10 +102,10 @@ class RowsFormer:
         self._padded = [(n, [p for name, p in places if name == n]) for n in batching.pad_to or ()]
         self._limits = list((batching.pad_to or {}).values())
         repeats = batching.filler == "repeat" or (
-            batching.filler is None and not any(map(_could_tell, variants.values()))
+            batching.filler is None and not any(map(could_tell, variants.values()))
         )
         self._buckets = {
-            lengths: _Bucket(
+            lengths: Bucket(
                 {n: v for (n, own), v in variants.items() if own == lengths},
                 batching,
                 plan,
@@ -151,6 +151,11 @@ class RowsFormer:
             job.signature = self._signature
         return job
 
+    def bucket_of(self, values: list[Any]) -> tuple[Hashable, Bucket, tuple[int, ...]]:
+        """For a call that another former launches: what its mates have too, and its lengths."""
+        job = self.new_job(values, Terms(), 0.0, None)
+        return job.group, cast(_Group, job.group).bucket, job.lengths
+
     def conditions(self, job: Job) -> Sequence[Outcome[Any]]:
         """A batch must not wait for one caller's array."""
         unready = [v for v in job.values if type(v) not in (ndarray, Promise) and not is_ready(v)]
@@ -191,7 +196,7 @@ class RowsFormer:
 
 
 class _Group(Group):
-    bucket: _Bucket
+    bucket: Bucket
     shared: list[Any]  # Kept alive, so that no other object gets one of the ids in its key.
 
 
@@ -203,7 +208,7 @@ def _is_at_hand(shared: Any) -> bool:
     return type(shared) is DeviceArray and sharding_of(shared).num_devices == 1 and is_ready(shared)
 
 
-def _could_tell(variant: Variant) -> bool:
+def could_tell(variant: Variant) -> bool:
     """Whether it would act twice on a row that is repeated."""
     program = variant.program
     return not variant.speed.is_pure and (
@@ -248,7 +253,7 @@ class _RowsJob(Job, Rows):
 
 
 class _Batch(Batch):
-    def __init__(self, bucket: _Bucket, devices: tuple[int, ...], priority: int) -> None:
+    def __init__(self, bucket: Bucket, devices: tuple[int, ...], priority: int) -> None:
         super().__init__(bucket.largest.queue.flow, devices, priority)
         self.bucket = bucket
 
