@@ -1,4 +1,4 @@
-"""What differs between event loops: waking one from a thread, parking a task, and yielding."""
+"""What differs between event loops: waking one, parking a task, yielding, and timers."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ _SLICE_SECONDS = 200e-6
 # ...or for its share of this, so that a turn of the loop stays short however many such tasks run.
 _TURN_SECONDS = 1e-3
 
+# Each is called on a loop that awaits something of ours, for as long as that is not `is_watched`.
+watchers: list[Callable[[Loop], None]] = []
+
 
 class Place(Protocol):
     """Where one task waits: an `asyncio.Future`, or its like."""
@@ -51,6 +54,7 @@ class Loop(abc.ABC):
         self.slice_end = 0.0
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._armed = False
+        self.is_watched = False
         self.yielding = 0  # Tasks whose slices were spent, and that will go on with a call.
         # anyio.lowlevel's functions look the backend up on each call, which is most of their cost.
         self._backend = backend = anyio.lowlevel.current_token().backend_class
@@ -118,6 +122,18 @@ class Loop(abc.ABC):
         return False
 
     @abc.abstractmethod
+    def is_running(self) -> bool:
+        """From any thread: whether the last `call_later` can still come without another run."""
+
+    def this_run(self) -> object:
+        """On the loop: an object that is another once the loop has stopped and been run again."""
+        return None
+
+    @abc.abstractmethod
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        """On the loop: call `function`, which must not raise, unless the loop ends first."""
+
+    @abc.abstractmethod
     def wake(self, function: Callable[[], None]) -> None:
         """Call `function` on the loop, or raise `RuntimeError` if that has ended."""
 
@@ -137,6 +153,16 @@ class _AsyncioLoop(Loop):
 
     def is_closed(self) -> bool:
         return bool(self.native.is_closed())
+
+    def is_running(self) -> bool:
+        return bool(self.native.is_running())
+
+    def this_run(self) -> object:
+        return sys.get_asyncgen_hooks().firstiter  # Each run installs a new bound method.
+
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        # An empty context, or the timer would keep a request's variables alive.
+        self.native.call_later(seconds, function, context=contextvars.Context())
 
     def wake(self, function: Callable[[], None]) -> None:
         self.native.call_soon_threadsafe(function)
@@ -171,8 +197,28 @@ class _TrioLoop(Loop):
         super().__init__(native)
         lowlevel = sys.modules["trio"].lowlevel
         self.current_task = lowlevel.current_task
+        self._is_ending = False
         for function in _uninterrupted:
             lowlevel.enable_ki_protection(function)
+
+    def is_running(self) -> bool:
+        return not self._is_ending
+
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        trio = sys.modules["trio"]
+
+        async def later() -> None:
+            try:
+                await trio.sleep(seconds)
+            except trio.Cancelled:
+                self._is_ending = True
+                raise
+            function()
+
+        try:
+            trio.lowlevel.spawn_system_task(later)
+        except RuntimeError:  # It has closed its nursery.
+            self._is_ending = True
 
     def wake(self, function: Callable[[], None]) -> None:
         self.native.run_sync_soon(function)
@@ -221,6 +267,9 @@ def required_loop() -> Loop:
     loop = current_loop()
     if loop is None:
         raise RuntimeError("pjrt_async can only be awaited in an asyncio or trio task")
+    if watchers and not loop.is_watched:
+        for watch in watchers[:]:
+            watch(loop)
     return loop
 
 
@@ -233,6 +282,8 @@ def loop_if_unhindered(now: float) -> Loop | None:
     if task is None or task.cancelling() or scoped is None or (scoped and ref(task) in scoped):
         return None
     if id(task) != loop.slice_owner:  # Another task, so the loop has just had control.
+        if watchers and not loop.is_watched:
+            return None
         loop.slice_owner, loop.slice_end = id(task), now + _SLICE_SECONDS
     elif now > loop.slice_end:
         return None

@@ -57,6 +57,11 @@ class Page:
     def gauges(self):
         return {key: x for key, x in self.samples.items() if self.kinds[key[0]] == "gauge"}
 
+    def steady(self):
+        """Without what changes while no job runs."""
+        moving = "device_memory_used", "device_memory_capacity", "event_loop_lag"
+        return {key: x for key, x in self.samples.items() if not key[0].startswith(moving)}
+
     def fallen_since(self, earlier):
         counts = earlier.samples.keys() - earlier.gauges().keys()
         return [key for key in counts if self.samples[key] < earlier.samples[key]]

@@ -8,12 +8,17 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import jax
+import numpy as np
+
 from .._futures import Future
-from .._scheduler import Flow
+from .._scheduler import HELD, QUEUED, Flow
 from .._telemetry.meters import DeviceReading, Meter, Reading, Recorder, Resident
 from .._telemetry.stats import DeviceStatistics, ExecutableStatistics, total
 from .dispatcher import Dispatcher
 from .variant import Queue
+
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
 class Accounts:
@@ -26,6 +31,7 @@ class Accounts:
         # Each is told of every call, on its caller's thread: the name, when it came, its future.
         self.observers: list[Callable[[str, float, Future[Any]], None]] = []
         self._queues: weakref.WeakValueDictionary[Flow, Queue] = weakref.WeakValueDictionary()
+        self._memory_limit = dispatcher.scheduler.room[0]  # Nothing has launched yet.
         self._times_named: collections.Counter[str] = collections.Counter()
 
     def register(self, queue: Queue, make_name_unique: bool) -> None:
@@ -90,18 +96,30 @@ class Accounts:
             scheduler, now = dispatcher.scheduler, monotonic()
             for launch in dispatcher.in_flight:
                 ages.setdefault(launch.seat.flow.meter, now - launch.seat.launched)
-            loads = enumerate(scheduler.load)
-            devices = [DeviceReading(scheduler.busy_seconds(d, now), load) for d, load in loads]
+            devices = [
+                DeviceReading(scheduler.busy_seconds(d, now), load, self._memory_limit - room)
+                for d, (load, room) in enumerate(zip(scheduler.load, scheduler.room, strict=True))
+            ]
             return devices, dispatcher.is_drained(), list(self.flows.items())
 
         devices, final, named = dispatcher.at_rest(read_devices)
-        executables = {}
+        executables, queued = {}, self._queued_bytes()
         for name, flows in named:
             meter = flows[0].meter
             executables[name] = dispatcher.at_rest(
-                lambda: meter.read(total(flows), ages.get(meter, 0.0))  # noqa: B023
+                lambda: meter.read(total(flows), ages.get(meter, 0.0), queued[meter])  # noqa: B023
             )
-        return Reading(executables, devices, final)
+        return Reading(executables, devices, self._memory_limit, final)
+
+    def _queued_bytes(self) -> collections.Counter[Meter]:
+        """A call adds up its arguments only if its queue limits them, so a reader does the rest."""
+        sizes: collections.Counter[Meter] = collections.Counter()
+        for job in self.dispatcher.pending_jobs():
+            if job.state is QUEUED or job.state is HELD:
+                sizes[job.flow.meter] += job.nbytes or sum(
+                    value.nbytes for value in job.values if isinstance(value, _ARRAYS)
+                )
+        return sizes
 
     def add_recorder(self, recorder: Recorder) -> None:
         self.dispatcher.at_rest(lambda: self.dispatcher.visitors.recorders.append(recorder))

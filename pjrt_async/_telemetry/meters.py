@@ -107,7 +107,9 @@ class Meter:
         for histogram in (self.queue, self.execute, self.job, self.wake, self.batch_rows):
             histogram.fold()
 
-    def read(self, statistics: ExecutableStatistics, longest_launch: float) -> ExecutableReading:
+    def read(
+        self, statistics: ExecutableStatistics, longest_launch: float, queued_bytes: int
+    ) -> ExecutableReading:
         self.fold()
         return ExecutableReading(
             statistics=statistics,
@@ -120,6 +122,8 @@ class Meter:
             rows_padded=self.rows_padded,
             flops=self.flops,
             longest_launch_seconds=longest_launch,
+            queued_bytes=queued_bytes,
+            launches=dict(self.launches),
             residents=tuple(dataclasses.replace(resident) for resident in self.residents),
         )
 
@@ -137,17 +141,21 @@ class ExecutableReading(NamedTuple):
     rows_padded: int
     flops: float  # By cost analysis, on all devices, of the launches that have succeeded.
     longest_launch_seconds: float  # The age of the oldest launch in flight, or 0.
+    queued_bytes: int  # Of the arguments of the queued jobs.
+    launches: Mapping[tuple[tuple[int, ...], bool], int]  # See `Meter.launches`.
     residents: tuple[Resident, ...]
 
 
 class DeviceReading(NamedTuple):
     busy_seconds: float  # With at least one launch in flight, up to now.
     in_flight: int
+    reserved_bytes: int  # Of `Reading.memory_limit`, by the launches in flight.
 
 
 class Reading(NamedTuple):
     executables: Mapping[str, ExecutableReading]
     devices: Sequence[DeviceReading]  # In the order of `Runtime.devices`.
+    memory_limit: int  # For the launches on each device, or 0.
     final: bool  # The runtime has closed and its jobs have ended.
 
 

@@ -70,6 +70,15 @@ def collectors_in(registry: prometheus_client.CollectorRegistry) -> list[object]
     return list(registry._collector_to_names)  # noqa: SLF001
 
 
+def ask_in_filtered_scrapes(
+    registry: prometheus_client.CollectorRegistry, collector: object
+) -> None:
+    """With `name[]`, a registry asks only the collectors that claim those names, and these."""
+    nameless = getattr(registry, "_collectors_without_names", [])  # An old release has none.
+    if collector not in nameless:
+        nameless.append(collector)
+
+
 def _family(metric: Metric) -> prometheus_client.Metric:
     return prometheus_client.Metric(metric.name, metric.help, metric.kind)
 

@@ -13,7 +13,23 @@ from .._api.runtime import Runtime, accounts_of
 from .._core import Accounts
 from .._telemetry.meters import Reading
 from ._courtesy import courteously
-from ._metrics import DEVICE_BUSY, DEVICE_LOAD, Labels, Series, Value, of_executable
+from ._lag import Lags
+from ._memory import memory_of
+from ._metrics import (
+    DEVICE_BUSY,
+    DEVICE_LOAD,
+    LOOP_LAG,
+    MEMORY_CAPACITY,
+    MEMORY_LIMIT,
+    MEMORY_RESERVED,
+    MEMORY_USED,
+    Labels,
+    Series,
+    Value,
+    as_label,
+    flat,
+    of_executable,
+)
 
 
 class _Source:
@@ -22,19 +38,30 @@ class _Source:
     def __init__(self, runtime: Runtime) -> None:
         first = runtime.devices[0]
         alone = jax.process_count(first.client) == 1
-        self._common: Labels = () if alone else (("process", str(first.process_index)),)
-        self._devices = [(("device", str(d.id)), *self._common) for d in runtime.devices]
+        self.common: Labels = () if alone else (("process", str(first.process_index)),)
+        self._devices = runtime.devices
+        self._ids = [str(device.id) for device in runtime.devices]
 
     def series(self, reading: Reading) -> Iterator[tuple[Series, Value]]:
-        for labels, device in zip(self._devices, reading.devices, strict=True):
+        devices = zip(self._ids, reading.devices, memory_of(self._devices), strict=True)
+        for id_, device, memory in courteously(devices):
+            labels = (("device", id_), *self.common)
             yield (DEVICE_BUSY, labels), (device.busy_seconds,)
             yield (DEVICE_LOAD, labels), (device.in_flight,)
+            yield (MEMORY_RESERVED, labels), (device.reserved_bytes,)
+            if reading.memory_limit:
+                yield (MEMORY_LIMIT, labels), (reading.memory_limit,)
+            if memory.used is not None:
+                yield (MEMORY_USED, labels), (memory.used,)
+            if memory.capacity is not None:
+                yield (MEMORY_CAPACITY, labels), (memory.capacity,)
         for name, executable in courteously(reading.executables.items()):
-            yield from of_executable(name, executable, self._common)
+            yield from of_executable(name, executable, self.common, self._ids)
 
 
 class Ledger:
     _last: dict[Series, Value]  # What the last `read` gave.
+    _common: Labels | None  # Those of the first runtime, for the series that belong to none.
 
     def __init__(self) -> None:
         self._start()
@@ -47,7 +74,10 @@ class Ledger:
                 self._retire(accounts, accounts.read())
             if accounts_of(runtime) not in self._known:
                 self._known.add(accounts_of(runtime))
-                self._open[accounts_of(runtime)] = _Source(runtime)
+                self._open[accounts_of(runtime)] = source = _Source(runtime)
+                if self._common is None:
+                    self._common = source.common
+                self._lags.add(accounts_of(runtime).dispatcher)
 
     def has_open_runtime(self) -> bool:
         return bool(self._open)
@@ -67,6 +97,10 @@ class Ledger:
                         _add(values, series, value)
             for series, value in courteously(self._closed.items()):
                 _add(values, series, value)
+            for name, lag in self._lags.read().items():
+                _add(
+                    values, (LOOP_LAG, (("loop", as_label(name)), *(self._common or ()))), flat(lag)
+                )
             # Sums of floats depend on their order, and Prometheus takes any fall for a restart.
             for series, before in courteously(self._last.items()):
                 if series[0].kind != "gauge" and values[series][-1] < before[-1]:
@@ -79,6 +113,8 @@ class Ledger:
         self._open: dict[Accounts, _Source] = {}
         self._known: weakref.WeakSet[Accounts] = weakref.WeakSet()
         self._closed: dict[Series, Value] = {}
+        self._lags = Lags()
+        self._common = None
         self._last = {}
         self._pid = os.getpid()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -51,11 +52,13 @@ METRICS = (
     PADDED_ROWS := _counter("padded_rows", "Rows of padding added to batches."),
     FLOPS := _counter("flops", "Floating-point operations done, by XLA's cost analysis."),
     QUEUED := _gauge("jobs_queued", "Jobs that wait for a device or for their arguments."),
+    QUEUED_BYTES := _gauge("queued_bytes", "The size of the arguments of the queued jobs."),
     RUNNING := _gauge("jobs_running", "Jobs that have been launched and have not ended."),
     LONGEST := _gauge("longest_launch_seconds", "The age of the oldest launch in flight.", max),
     WEIGHTS := _gauge("weights_bytes", "The size of the weights, over all devices."),
     CODE := _gauge("executable_bytes", "The size of the compiled code, over all batch shapes."),
     INFO := _gauge("executable_info", "1 for each executable that is loaded.", max),
+    VERSION := _gauge("version_info", "1 for the version that new calls get.", max),
     QUEUE := _histogram("queue_seconds", "From a call to its launch."),
     EXECUTE := _histogram("execute_seconds", "From a launch to its end."),
     WAKE := _histogram("wake_seconds", "From the end of a job until a task that awaits it runs."),
@@ -64,16 +67,26 @@ METRICS = (
     BATCH_ROWS := _histogram("batch_rows", "Rows in a batch, without padding.", ROWS),
     DEVICE_BUSY := _counter("device_busy_seconds", "Time with at least one launch in flight."),
     DEVICE_LOAD := _gauge("device_launches_in_flight", "Launches that the device holds."),
+    DEVICE_LAUNCHES := _counter("device_launches", "Launches that have ended, by path."),
+    MEMORY_USED := _gauge("device_memory_used_bytes", "What the process has on the device.", max),
+    MEMORY_CAPACITY := _gauge("device_memory_capacity_bytes", "The most that it can have.", max),
+    MEMORY_RESERVED := _gauge("device_memory_reserved_bytes", "What launches hold of the limit."),
+    MEMORY_LIMIT := _gauge("device_memory_limit_bytes", "The runtime's memory_limit."),
+    LOOP_LAG := _histogram("event_loop_lag_seconds", "How late a timer of an event loop is."),
 )
 
 _OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "rejected")
 
 
+def as_label(text: str) -> str:
+    """One lone surrogate would otherwise fail the whole page, which is UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def of_executable(
-    name: str, reading: ExecutableReading, common: Labels
+    name: str, reading: ExecutableReading, common: Labels, device_ids: Sequence[str]
 ) -> Iterator[tuple[Series, Value]]:
-    # One lone surrogate would otherwise fail the whole page, which is UTF-8.
-    labels = (("executable", name.encode(errors="backslashreplace").decode()), *common)
+    labels = (("executable", as_label(name)), *common)
     jobs = reading.statistics
     for outcome in _OUTCOMES:
         yield (JOBS, (*labels, ("outcome", outcome))), (getattr(jobs, outcome),)
@@ -81,15 +94,24 @@ def of_executable(
     yield (LAUNCHES, labels), (jobs.launches,)
     yield (PADDED_ROWS, labels), (reading.rows_padded,)
     yield (FLOPS, labels), (reading.flops,)
-    yield (QUEUE, labels), _flat(reading.queue_seconds)
-    yield (EXECUTE, labels), _flat(reading.execute_seconds)
-    yield (WAKE, labels), _flat(reading.wake_seconds)
-    yield (JOB, labels), _flat(reading.job_seconds)
-    yield (COMPILE, labels), _flat(reading.compile_seconds)
-    yield (BATCH_ROWS, labels), _flat(reading.batch_rows)
+    yield (QUEUE, labels), flat(reading.queue_seconds)
+    yield (EXECUTE, labels), flat(reading.execute_seconds)
+    yield (WAKE, labels), flat(reading.wake_seconds)
+    yield (JOB, labels), flat(reading.job_seconds)
+    yield (COMPILE, labels), flat(reading.compile_seconds)
+    yield (BATCH_ROWS, labels), flat(reading.batch_rows)
+    launches: collections.Counter[tuple[int, bool]] = collections.Counter()
+    for (positions, on_caller), count in reading.launches.items():
+        for position in positions:
+            launches[position, on_caller] += count
+            launches[position, not on_caller] += 0  # A rate needs the zero.
+    for (position, on_caller), count in launches.items():
+        where = ("device", device_ids[position]), ("path", "caller" if on_caller else "worker")
+        yield (DEVICE_LAUNCHES, (*labels, *where)), (count,)
     # Jobs outlive a deleted executable, and a launch outlives a job that has expired.
     if reading.residents or jobs.queued or jobs.running or reading.longest_launch_seconds:
         yield (QUEUED, labels), (jobs.queued,)
+        yield (QUEUED_BYTES, labels), (reading.queued_bytes,)
         yield (RUNNING, labels), (jobs.running,)
         yield (LONGEST, labels), (reading.longest_launch_seconds,)
     for resident in reading.residents:
@@ -101,7 +123,9 @@ def of_executable(
             ("partitions", str(resident.partitions)),
         )
         yield (INFO, (*labels, *facts)), (1,)
+        if (version := resident.label.text) is not None:
+            yield (VERSION, (*labels, ("version", version))), (1,)
 
 
-def _flat(distribution: Distribution) -> Value:
+def flat(distribution: Distribution) -> Value:
     return (*distribution.counts, distribution.total)

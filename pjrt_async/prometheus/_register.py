@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from .._api.runtime import Runtime, accounts_of
 from .._errors import InvalidArgument, unexpected
-from ._collector import Collector, collectors_in
+from ._collector import Collector, ask_in_filtered_scrapes, collectors_in
 from ._multiprocess import SharedCollector
 
 _lock = threading.Lock()
@@ -45,6 +45,8 @@ def _collector_of(registry: CollectorRegistry, folder: str | None) -> Collector 
         raise InvalidArgument(
             f"registry: expected no other metrics with this package's names, got: {error}"
         ) from None
+    if folder is not None:
+        ask_in_filtered_scrapes(registry, collector)
     return collector
 
 

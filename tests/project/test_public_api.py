@@ -51,18 +51,20 @@ def flags():
         yield from (f"pjrt-async {name} {flag}" for each in command.params for flag in each.opts)
 
 
-def metrics(runtime):
-    pa.prometheus.register(runtime, registry := prometheus_client.CollectorRegistry())
-    executable = build(runtime, add_one, X)
-    executable.submit(X).result()
-    for family in registry.collect():
+def metrics(devices):
+    with pa.Runtime(devices[:1], memory_limit=10**6) as runtime:
+        pa.prometheus.register(runtime, registry := prometheus_client.CollectorRegistry())
+        executable = build(runtime, add_one, X, version="1")
+        executable.submit(X).result()
+        families = list(registry.collect())
+    for family in families:
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}
         yield f"{family.name}{{{', '.join(sorted(labels))}}} {family.type}"
 
 
-def test_the_public_api_is_the_released_one(one_slot):
+def test_the_public_api_is_the_released_one(devices):
     released = (ROOT / "tests" / "data" / "public-api.txt").read_text().splitlines()
-    current = {*names(), *flags(), *metrics(one_slot)}
+    current = {*names(), *flags(), *metrics(devices)}
     assert current <= set(released), "pin what is new"
     for line in set(released) - current:
         assert any(extends(new, line) for new in current), f"{line} is gone"

@@ -59,7 +59,7 @@ def test_any_registry_reports_every_process_once(tmp_path):
             show()
     """
     default, both, deleted = pages_of(second, PROMETHEUS_MULTIPROC_DIR=str(tmp_path))
-    assert default.samples == both.samples
+    assert default.steady() == both.steady()
     assert default.outcomes() == deleted.outcomes() == {"succeeded": 5}
     assert default("job_seconds_bucket", le="+Inf") == 5
     assert (default("executable_info"), deleted("executable_info")) == (1, 0)
@@ -67,15 +67,20 @@ def test_any_registry_reports_every_process_once(tmp_path):
 
 def test_a_scrape_may_filter_by_name(tmp_path):
     code = """
-        registry = prometheus_client.CollectorRegistry(support_collectors_without_names=True)
+        Registry = prometheus_client.CollectorRegistry
+        both = Registry(support_collectors_without_names=True)
+        MultiProcessCollector(both)
+        registries = prometheus_client.REGISTRY, Registry(), both
         with pa.Runtime() as rt:
-            pa.prometheus.register(rt, registry)
+            for registry in registries:
+                pa.prometheus.register(rt, registry)
             work(rt, 2)
-            show(registry.restricted_registry(["pjrt_async_jobs_total"]))
+            for registry in registries:
+                show(registry.restricted_registry(["pjrt_async_jobs_total"]))
     """
-    (page,) = pages_of(code, PROMETHEUS_MULTIPROC_DIR=str(tmp_path))
-    assert page.outcomes() == {"succeeded": 2}
-    assert page.kinds == {"jobs_total": "counter"}
+    pages = pages_of(code, PROMETHEUS_MULTIPROC_DIR=str(tmp_path))
+    assert [page.outcomes() for page in pages] == [{"succeeded": 2}] * 3
+    assert [page.kinds for page in pages] == [{"jobs_total": "counter"}] * 3
 
 
 def test_a_folder_that_cannot_be_written_stops_no_job_and_loses_no_count(tmp_path):

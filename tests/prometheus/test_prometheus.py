@@ -10,6 +10,7 @@ import time
 import weakref
 
 import anyio
+import jax
 import numpy as np
 import prometheus_client
 import pytest
@@ -18,6 +19,8 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families 
 from support import PATIENCE, X, add_one, build, fails_if_negative, on, script, total, until
 
 import pjrt_async as pa
+from pjrt_async._pjrt import platforms
+from pjrt_async.prometheus import _memory
 
 MATRIX = np.ones((4, 8), np.float32)
 
@@ -187,10 +190,157 @@ def test_sizes_and_facts_of_executables(rt):
     assert [d for d in range(8) if page("device_busy_seconds_total", device=str(d))] == [2, 3]
 
 
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("kind", ["executable", "batched", "function"])
+async def test_only_the_live_version_shows_and_as_text(one_slot, kind):
+    registry, x = registered(one_slot), X[None]
+
+    def versions():
+        return [labels["version"] for labels in scrape(registry).series("version_info")]
+
+    if kind == "function":
+        model = one_slot.jit(project, weights=MATRIX)
+        await model(X)
+    else:
+        batching = pa.Batching(sizes=(2,)) if kind == "batched" else None
+        model = await one_slot.compile(project, x, weights=MATRIX, batching=batching)
+    await model(x)
+    assert versions() == []
+    await model.set_weights(MATRIX, version='a"} 1\n\\')
+    assert versions() == ['a"} 1\n\\']
+    gc.disable()  # A collection may be long in coming.
+    try:
+        await model.replace(project, version="2")
+        await model(x)
+        assert versions() == ["2"]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_launches_by_device_and_path(rt, gate, steady_machine):
+    registry = registered(rt)
+    gate.open()
+    gang = await rt.compile(total, X, name="gang", options=on([4], [5]))
+    held = await rt.compile(gate.program, X, name="callback")
+    tiny = await rt.compile(add_one, X, name="tiny")
+    await gang.run(np.stack([X, X]))
+    for device in (2, 2, 3):
+        await held.run(X, device=device)
+    for _ in range(50):
+        await tiny.run(X, device=1)
+    page = scrape(registry)
+
+    def counts(name, **labels):
+        found = page.series("device_launches_total", executable=name, **labels)
+        return [(each["device"], page("device_launches_total", **each)) for each in found]
+
+    assert counts("callback", path="worker") == [("2", 2), ("3", 1)]
+    assert counts("callback", path="caller") == [("2", 0), ("3", 0)]
+    assert sorted(counts("gang")) == [("4", 0), ("4", 1), ("5", 0), ("5", 1)]
+    assert sum(count for _, count in counts("tiny", device="1")) == 50
+    if rt.devices[0].platform == "cpu":
+        assert page("device_launches_total", executable="tiny", path="caller") > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_queued_bytes": 10**6}, {"batching": pa.Batching(sizes=(2,))}],
+    ids=["plain", "limited", "batched"],
+)
+def test_bytes_queued(one_slot, gate, settings):
+    registry, x = registered(one_slot), X[None]
+    held = build(one_slot, gate.program, x, name="held")
+    model = build(one_slot, lambda a, b: a + b, x, x, name="model", **settings)
+    holder = held.submit(x)
+    futures = [model.submit(x, jax.device_put(x)), model.submit(holder, x), model.submit(x, x)]
+    assert scrape(registry)("queued_bytes", executable="model") == 5 * X.nbytes
+    assert futures.pop().cancel()
+    page = scrape(registry)
+    assert [page("queued_bytes", executable=name) for name in ("model", "held")] == [3 * 16, 0]
+    gate.open()
+    for future in futures:
+        future.result()
+    assert scrape(registry)("queued_bytes", executable="model") == 0
+
+
+def test_bytes_queued_for_a_compile(one_slot, gate):
+    def slow_to_trace(x, key, label):
+        gate.hold()
+        return x + jax.random.uniform(key)
+
+    registry, function = registered(one_slot), one_slot.jit(slow_to_trace)
+    future = function.using().submit(X, jax.random.key(0), "static")
+    assert scrape(registry)("queued_bytes") == X.nbytes + 8
+    gate.open()
+    future.result()
+
+
+def test_memory_reserved_and_its_limit(devices, one_slot, gate):
+    assert not scrape(registered(one_slot)).series("device_memory_limit_bytes")
+    with pa.Runtime(devices[:2], memory_limit=10**6) as runtime:
+        registry = registered(runtime)
+        held = build(runtime, gate.program, big := np.ones(1000, np.float32))
+        future = held.submit(big, device=1)
+        page = scrape(registry)
+        gate.open()
+        future.result()
+        assert page("device_memory_limit_bytes", device="0") == 10**6
+        assert page("device_memory_reserved_bytes", device="0") == 0
+        assert 2 * big.nbytes <= page("device_memory_reserved_bytes", device="1") < 10**5
+        assert scrape(registry)("device_memory_reserved_bytes", device="1") == 0
+
+
+def test_memory_used_follows_an_array_and_is_not_doubled_by_a_second_runtime(devices, one_slot):
+    size = 64 << 20
+    with pa.Runtime(devices[:1]) as second:
+        registry = registered(one_slot, second)
+        array = jax.numpy.ones(size // 4).block_until_ready()
+        full = scrape(registry)
+        array.delete()
+        freed = full("device_memory_used_bytes") - scrape(registry)("device_memory_used_bytes")
+    assert freed == pytest.approx(size, rel=0.25)
+    assert size < full("device_memory_used_bytes") < full("device_memory_capacity_bytes")
+
+
+@pytest.mark.cpu("its memory is the host's")
+@pytest.mark.parametrize(
+    ("names", "cache"),
+    [
+        ("memory.max memory.current memory.stat", "inactive_file"),
+        (
+            "memory/memory.limit_in_bytes memory/memory.usage_in_bytes memory/memory.stat",
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_a_container_bounds_the_capacity(one_slot, monkeypatch, tmp_path, names, cache):
+    def free():
+        page = scrape(registered(one_slot))
+        return page("device_memory_capacity_bytes") - page("device_memory_used_bytes")
+
+    monkeypatch.setattr(_memory, "CGROUP", tmp_path)
+    (tmp_path / "memory").mkdir()
+    for name, text in zip(names.split(), ["9000", "7000", f"anon 1\n{cache} 500"], strict=True):
+        (tmp_path / name).write_text(f"{text}\n")
+    assert free() == 2500
+    (tmp_path / names.split()[0]).write_text("max\n")
+    assert free() > 10**6
+
+
+@pytest.mark.cpu("it has no memory_stats")
+def test_a_back_end_that_does_not_count_its_memory_has_no_such_series(one_slot, monkeypatch):
+    monkeypatch.setattr(platforms, "BY_NAME", {})
+    kinds = scrape(registered(one_slot)).kinds
+    assert [name for name in kinds if "memory" in name] == ["device_memory_reserved_bytes"]
+
+
 @pytest.mark.parametrize("way", ["delete", "drop"])
 def test_an_executable_that_has_gone_leaves_its_counts_and_no_gauge(rt, way):
     registry = registered(rt)
-    model = build(rt, add_one, X, name="model")
+    model = build(rt, add_one, X, name="model", version="1")
     model.submit(X).result()
     assert scrape(registry).series("executable_info")
     if way == "delete":
@@ -199,7 +349,7 @@ def test_an_executable_that_has_gone_leaves_its_counts_and_no_gauge(rt, way):
         del model
         gc.collect()
     page = scrape(registry)
-    assert {name for name, _ in page.gauges()} == {"device_launches_in_flight"}
+    assert {name.split("_")[0] for name, _ in page.gauges()} == {"device"}
     assert page.outcomes() == {"succeeded": 1}
 
 
@@ -302,7 +452,7 @@ def test_the_servers_of_prometheus_client(one_slot, accept):
         assert response.headers["content-type"].startswith(accept)
         page = Page(response.text) if accept == "text/plain" else Page(response.text, openmetrics)
         assert page.outcomes() == {"succeeded": 1}
-        assert page.samples == scrape(registry).samples
+        assert page.steady() == scrape(registry).steady()
     assert list(Page(some.text).kinds) == ["launches_total"]
 
 
