@@ -81,7 +81,9 @@ class Batching:
             "sizes": self.sizes if self.sizes is USUAL_SIZES else _ascending("sizes", self.sizes),
             "max_wait": float(wait),
             "pad_to": {axis: pad_to[axis] for axis in sorted(pad_to, key=_numbers_first)} or None,
-            "pad_value": _entries("pad_value", self.pad_value, _scalar),
+            "pad_value": _scalar(value)
+            if (value := self.pad_value) is None
+            else _entries("pad_value", value, lambda v: v if v is None else _scalar(v)),
             "axes": axes,
         }
         for field, setting in checked.items():

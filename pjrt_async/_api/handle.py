@@ -514,11 +514,8 @@ async def result_or_cancel(future: Future[Any]) -> Any:
 
 async def without_futures(tree: Any) -> Any:
     """With each one's result, as it was before any job could consume it."""
-    try:
-        check_limits("weights", tree)
-        leaves, structure = jax.tree.flatten(tree)
-    except (TypeError, ValueError):  # The weights' own check says why.
-        return tree
+    check_limits("weights", tree)
+    leaves, structure = jax.tree.flatten(tree)
     if not any(isinstance(leaf, Future) for leaf in leaves):
         return tree
     leaves = [with_own_copy(x, copy_on_devices) if isinstance(x, Future) else x for x in leaves]

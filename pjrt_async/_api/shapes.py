@@ -15,7 +15,7 @@ import numpy as np
 from .._arguments.signature import Signature
 from .._batching import ROWS
 from .._core import Queue
-from .._errors import InvalidArgument, unexpected
+from .._errors import InvalidArgument
 from .._formers import Former
 from .._futures import Future, NotYet, Outcome, Promise, stand_in
 from .._pjrt.arrays import DeviceArray
@@ -126,14 +126,9 @@ class Shapes:
                 every[i] = stand_in(every[i])
             if type(every[i]) not in _PLAIN_ARRAYS and not self.callee.is_static(i, every, names):
                 check_limits(label, every[i])
-                try:
-                    every[i] = jax.tree.map(
-                        lambda x: stand_in(x) if isinstance(x, Future) else x, every[i]
-                    )
-                except InvalidArgument:
-                    raise
-                except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
-                    raise unexpected(label, "a pytree", every[i]) from None
+                every[i] = jax.tree.map(
+                    lambda x: stand_in(x) if isinstance(x, Future) else x, every[i]
+                )
         return [self.callee.with_static(i, every, names) for i in range(self._first, len(every))]
 
     def _key_of(self, arguments: list[Any], names: tuple[str, ...]) -> _Key:

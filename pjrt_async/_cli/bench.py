@@ -88,7 +88,7 @@ def bench(
         async with Runtime(subject.devices(), max_in_flight=max_in_flight) as runtime:
             executable = await subject.load(runtime, max_queued=max_queued)
             leaves = subject.arguments(executable).arrays
-            args = version_of(executable).family.largest.call_tree.unflatten(leaves)
+            args = version_of(executable).family.largest.arguments_with(leaves)
             # Only on one device is a plain jit of the function the same program.
             function = subject.function() if len(executable.addressable_devices) < 2 else None
             peer = baseline and (function or True)

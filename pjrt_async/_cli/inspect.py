@@ -93,14 +93,12 @@ def _facts(executable: Executable) -> dict[str, Any]:
     memory, cost = executable.memory_analysis(), executable.cost_analysis()
     replica_axes = int(program.num_replicas > 1)
 
-    def type_of(array: Any, first: tuple[int, ...] = (), skipped: int = 0) -> dict[str, Any]:
-        return {"shape": [*first, *array.shape[skipped:]], "dtype": str(array.dtype)}
+    def type_of(array: Any, skipped: int = 0) -> dict[str, Any]:
+        return {"shape": list(array.shape[skipped:]), "dtype": str(array.dtype)}
 
     def about(parameter: Parameter) -> dict[str, Any]:
         return {"name": _name(parameter), "sharding": _sharding(parameter.tensor)}
 
-    # A batch's rows are spread over the replicas, so its callers see no replica axis.
-    rows, skipped = ((batching.sizes[-1],), replica_axes + 1) if batching else ((), 0)
     return {
         "name": executable.name,
         "fingerprint": executable.fingerprint,
@@ -113,10 +111,10 @@ def _facts(executable: Executable) -> dict[str, Any]:
             for parameter in program.parameters[: program.num_weights]
         ],
         "inputs": [
-            type_of(parameter.tensor.as_users_see_it(), rows, skipped)
-            | {"donated": parameter.donated and not batching}
-            | about(parameter)
-            for parameter in program.call_parameters
+            type_of(array) | {"donated": parameter.donated and not batching} | about(parameter)
+            for array, parameter in zip(
+                executable.input_shapes, program.call_parameters, strict=True
+            )
         ],
         "outputs": [
             type_of(array) | {"sharding": _sharding(tensor)}

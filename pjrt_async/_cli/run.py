@@ -33,7 +33,7 @@ async def _run(subject: Subject, output: str | None) -> None:
     async with Runtime(subject.devices()) as runtime:
         executable = await subject.load(runtime)
         program, inputs = version_of(executable).family.largest, subject.arguments(executable)
-        args, keywords = program.call_with(inputs.arrays)
+        args, keywords = program.by_name(program.arguments_with(inputs.arrays))
         result = await executable(*args, **keywords)
         leaves = as_users_see(program.out_tree).flatten_up_to(result)
     results = [

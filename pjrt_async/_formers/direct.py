@@ -40,6 +40,10 @@ class WholeFormer:
         self._is_assigned = int(bool(variant.devices))
         self._slow_form = None if variant.is_on_host else ON_HOST
 
+    def alone(self, values: list[Any]) -> tuple[Variant, list[Any]]:
+        """What one call would launch."""
+        return self._variant, values
+
     def conditions(self, job: Job) -> Sequence[Outcome[Any]]:
         """What it waits for beside its promises."""
         return ()

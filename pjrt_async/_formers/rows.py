@@ -19,7 +19,7 @@ from .._core import Dispatcher, Job, Launch, Terms, Variant, as_error
 from .._core.inputs import readiness
 from .._core.launch import Endings
 from .._core.variant import FORMS, result_type
-from .._errors import Error, InvalidArgument
+from .._errors import Error, InvalidArgument, unexpected
 from .._futures import Outcome, Promise, ResultType
 from .._loops import Loop
 from .._pjrt.arrays import Array, DeviceArray, download, is_ready, sharding_of
@@ -171,6 +171,19 @@ class RowsFormer:
         else:
             self._dispatcher.admit(job, self.conditions(job))
         return job
+
+    def alone(self, values: list[Any]) -> tuple[Variant, list[Any]]:
+        """The variant that one call would have to itself, and the values padded to its shapes."""
+        job = self.new_job(values, Terms(), 0.0, None)
+        bucket = cast(_Group, job.group).bucket
+        if job.rows > (most := max(bucket.variants)):
+            raise unexpected("args", f"at most {most} rows, for a baseline", job.rows)
+        size = min(size for size in bucket.variants if size >= job.rows)
+        each, own = -(-size // bucket.replicas), job.host_values(bucket.arguments, 0, job.rows)
+        return bucket.variants[size], [
+            column.joined([value], job.rows, each, bucket.replicas, bucket.repeats)
+            for column, value in zip(bucket.arguments, own or (), strict=True)
+        ]
 
     def _lengths(self, values: list[Any]) -> tuple[int, ...]:
         lengths = []

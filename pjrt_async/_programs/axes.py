@@ -59,7 +59,7 @@ def plan_for(
     axes = tuple(_axes_of(batching, text, *leaf) for text, leaf in zip(texts, leaves, strict=True))
     if not any(axes):
         raise unexpected("batching", "a program with an argument that has axis 0", batching)
-    return BatchPlan(axes, tuple(0 if value is ... else value for value in pad_values))
+    return BatchPlan(axes, tuple(0 if value in (..., None) else value for value in pad_values))
 
 
 def labelled_leaves(arguments: Sequence[Argument]) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .._errors import CompileError, InvalidArgument, unexpected
+from .._errors import CompileError, InvalidArgument
 from .._pjrt import tracing
 from . import state
 from .statics import NUMBERS, Static, has_statics, static, with_statics, without_statics
@@ -93,12 +93,7 @@ class Callee:
         if self.is_static(index, arguments, keywords):
             return static(label, argument)
         check_limits(label, argument)
-        try:
-            return with_statics(label, argument, self._static_numbers)
-        except InvalidArgument:
-            raise
-        except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
-            raise unexpected(label, "a pytree", argument) from None
+        return with_statics(label, argument, self._static_numbers)
 
     def jitted(
         self, arguments: Sequence[Any], keywords: Sequence[str], mapped: Sequence[Any] | None

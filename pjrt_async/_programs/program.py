@@ -138,9 +138,12 @@ class Program:
     def call_parameters(self) -> tuple[Parameter, ...]:
         return self.parameters[self.num_weights :]
 
-    def call_with(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments and keywords of the call that has these leaves."""
-        every = as_users_see(self.call_tree).unflatten(leaves)
+    def arguments_with(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """Of the call that has these leaves, with the values of its keywords last."""
+        return tuple(as_users_see(self.call_tree).unflatten(leaves))
+
+    def by_name(self, every: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Such arguments, as a call gives them."""
         count = len(every) - len(self.keywords)
         return every[:count], dict(zip(self.keywords, every[count:], strict=True))
 

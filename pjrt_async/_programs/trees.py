@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from .._errors import InvalidArgument
+from .._errors import InvalidArgument, unexpected
 from .._pjrt.tracing import node_readers, node_writers
 from .statics import Static, static
 
@@ -26,7 +26,11 @@ def check_limits(name: str, tree: Any) -> None:
     for _ in range(_MOST_LEVELS + 1):
         below: list[Any] = []
         for node in nodes:
-            if (opened := jax.tree_util.default_registry.flatten_one_level(node)) is None:
+            try:
+                opened = jax.tree_util.default_registry.flatten_one_level(node)
+            except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
+                raise unexpected(name, "a pytree of arrays", tree) from None
+            if opened is None:
                 leaves += 1
             else:
                 below += opened[0]

@@ -20,8 +20,8 @@ from .._errors import InvalidArgument, unexpected
 from .._futures import Future
 from .._loops import required_loop
 from .._pjrt import tracing
-from .._programs import Family, Key
 from .._programs.staged import stored
+from .._programs.statics import as_users_see, with_dicts
 from ._results import BLOCKING, OURS, TO_THREAD
 
 # A blocking caller gives the loop a turn this often, which costs it about 1%.
@@ -39,15 +39,16 @@ def reusable(executable: Executable, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments, checked, with the donated ones on the host: each call then takes a copy."""
     if any(isinstance(leaf, Future) for leaf in jax.tree.leaves(args)):
         raise InvalidArgument("args: expected arrays, got a Future; await it first")
-    version_of(executable).whole.check(args)
+    version_of(executable).whole.check(args, None)
     program = version_of(executable).family.largest
+    tree = as_users_see(program.call_tree)
     leaves = [
         np.array(stored(leaf)) if parameter.donated and isinstance(leaf, jax.Array) else leaf
         for leaf, parameter in zip(
-            program.call_tree.flatten_up_to(args), program.call_parameters, strict=True
+            tree.flatten_up_to(with_dicts(args)), program.call_parameters, strict=True
         )
     ]
-    return tuple(program.call_tree.unflatten(leaves))
+    return tuple(tree.unflatten(leaves))
 
 
 def ours(executable: Executable, args: tuple[Any, ...], timeout: float | None) -> Contender:
@@ -55,8 +56,9 @@ def ours(executable: Executable, args: tuple[Any, ...], timeout: float | None) -
         statistics = executable.statistics()
         return bool(statistics.running or statistics.queued)
 
-    settings: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
-    return Contender(OURS, functools.partial(executable.run, *args, **settings), is_busy)
+    args, keywords = version_of(executable).family.largest.by_name(args)
+    call = executable if timeout is None else executable.using(timeout=timeout)
+    return Contender(OURS, functools.partial(call, *args, **keywords), is_busy)
 
 
 async def baselines(
@@ -112,11 +114,12 @@ def _under_jit(
     weights, program = version_of(executable).weights, version_of(executable).family.largest
     first = [] if weights is None else [jax.device_put(weights.example(), may_alias=False)]
     donates = any(parameter.donated for parameter in program.parameters)
+    call = program.by_name(args)
 
     def block() -> None:
         # XLA:CPU may take over a donated numpy array's own memory.
-        own = jax.tree.map(_copied, args) if donates else args
-        result = jitted(*first, *own)
+        own, keywords = jax.tree.map(_copied, call) if donates else call
+        result = jitted(*first, *own, **keywords)
         # jax.block_until_ready takes a third as long as a small program.
         for leaf in jax.tree.leaves(result):
             leaf.block_until_ready()
@@ -134,8 +137,7 @@ def _under_jit(
 def _launching_directly(executable: Executable, args: tuple[Any, ...]) -> Callable[[], object]:
     """What jit does once it has compiled, for programs that are not Python functions."""
     version = version_of(executable)
-    key, values = _fitted(version.family, version.whole.check(args))
-    variant = version.variants[key]
+    variant, values = version.former.alone(version.whole.check(args, None))
     launcher = next(iter(variant.launchers.values()))
     weights = variant.weights_on(launcher)
     donates = any(parameter.donated for parameter in variant.program.parameters)
@@ -155,20 +157,3 @@ def _launching_directly(executable: Executable, args: tuple[Any, ...]) -> Callab
 
 def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _fitted(family: Family, values: list[Any]) -> tuple[Key, list[Any]]:
-    """The key of the program that one call would run alone, and the values padded to its shapes."""
-    if family.batching is None:
-        return next(iter(family.programs)), values
-    for key, program in family.programs.items():
-        shapes = [parameter.tensor.shape for parameter in program.call_parameters]
-        joined = [(s[0] * s[1], *s[2:]) if program.num_replicas > 1 else s for s in shapes]
-        gaps = [np.subtract(shape, v.shape) for shape, v in zip(joined, values, strict=True)]
-        if all(gap.min() >= 0 for gap in gaps):
-            return key, [
-                np.pad(np.asarray(value), [(0, n) for n in gap]).reshape(shape)
-                for value, gap, shape in zip(values, gaps, shapes, strict=True)
-            ]
-    most = family.batching.sizes[-1]
-    raise unexpected("args", f"at most {most} rows, for a baseline", len(values[0]))

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .. import _npz
 from .._api.executable import Executable, version_of
+from .._core import Terms
 from .._errors import checked_int, unexpected
 from . import _contenders
 from ._plan import Plan, checked_plan
@@ -41,7 +42,8 @@ async def measure(
     """Call `executable.run(*args)` under load, on the caller's loop. Times are in seconds.
 
     Args:
-        args: Every call's arguments; by default, seeded random ones. Donated ones stay intact.
+        args: Every call's arguments, and then the values of its keywords; by default, seeded
+            random ones. Donated ones stay intact.
         concurrency: Closed loops, by their number of callers. With no load given, 1, 4 and 16.
         rate: Open loops, by their Poisson arrivals a second.
         p99: Search for the highest rate whose p99 is at most this, with every call served.
@@ -70,13 +72,13 @@ async def measure(
     seed = checked_int("seed", seed, least=0)
     family = version_of(executable).family
     if not args:
-        args = family.largest.call_tree.unflatten(_npz.seeded(_npz.call_types(family)).arrays)
+        args = family.largest.arguments_with(_npz.seeded(_npz.call_types(family)).arrays)
     args = _contenders.reusable(executable, args)
     contenders = [
         _contenders.ours(executable, args, plan.timeout),
         *await _contenders.baselines(executable, args, baseline),
     ]
-    values = version_of(executable).whole.check(args)
+    values = version_of(executable).whole.check(args, None)
     setup = setup_of(executable, values, plan)
     rig = Rig(executable, plan, _call_bytes(executable, values), seed)
     del values
@@ -150,5 +152,6 @@ def _call_bytes(executable: Executable, values: list[Any]) -> int:
     results = version_of(executable).family.largest.results
     result_bytes = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in results)
     if (batching := version_of(executable).family.batching) is not None:
-        result_bytes = result_bytes * len(values[0]) // batching.sizes[-1]
+        job: Any = version_of(executable).former.new_job(values, Terms(), 0.0, None)
+        result_bytes = result_bytes * job.rows // batching.sizes[-1]
     return int(sum(value.nbytes for value in values)) + result_bytes

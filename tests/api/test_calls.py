@@ -72,7 +72,7 @@ async def test_run_passes_on_the_keywords_that_are_not_its_own(one_slot):
     ]:
         with pytest.raises(pa.InvalidArgument, match=message):
             await exe(*args, **keywords)
-    with pytest.raises(pa.InvalidArgument, match="keywords: expected none, .* got 'mask'"):
+    with pytest.raises(pa.InvalidArgument, match=r"keywords: expected none, .* got 'mask'"):
         await (await one_slot.compile(add_one, X))(X, mask=X)
     with pytest.raises(pa.InvalidArgument, match="keywords: expected none, or the program's"):
         await one_slot.compile(jax.jit(add_one).lower(X), keywords={"y": X})

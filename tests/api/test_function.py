@@ -171,7 +171,7 @@ def test_a_jit_keeps_its_static_arguments_donation_and_shardings(rt, devices):
     rows = NamedSharding(Mesh(devices[2:4], "data"), PartitionSpec("data"))
 
     @functools.partial(
-        jax.jit, static_argnums=0, static_argnames="mode", donate_argnames="x", in_shardings=(rows,)
+        jax.jit, static_argnames=("shape", "mode"), donate_argnames="x", in_shardings=(rows,)
     )
     def reshape(shape, x, *, mode="plain"):
         return (x if mode == "plain" else -x) * len(shape)

@@ -72,7 +72,7 @@ async def test_accepted_jobs_finish_on_the_old_version(one_slot, gate):
     assert (old(), exe.name, exe.input_shapes[1].shape) == (None, "add_one", (2,))
     gate.open()
     same(await accepted, X + 1)
-    same([await future for future in later], [2 * X[:2]] * 2)
+    same([await future for future in later], [[2 * X[:2]]] * 2)
     assert (accepted.timing.version, later[0].timing.version) == ("old", "new")
 
 

@@ -322,3 +322,19 @@ def test_bad_input_files(tmp_path, save, cause):
         save(file)
     with pytest.raises(pa.InvalidArgument, match=cause):
         read(path)
+
+
+def test_a_saved_executable_with_keywords_and_vmap(one_slot, tmp_path):
+    batching = pa.Batching((2,), axes={"x": "n"}, pad_to={"n": (4, 8)}, vmap=True)
+    exe = build(one_slot, lambda x, *, by: x * by, X, keywords={"by": 2.0}, batching=batching)
+    (path := tmp_path / "scale.pjrt").write_bytes(exe.serialize())
+    assert "result 0: float32[8]" in invoke("run", path).stdout
+    assert [
+        each["shape"] for each in json.loads(invoke("inspect", path, "--json").stdout)["inputs"]
+    ] == [[8], []]
+    assert (
+        "to_thread"
+        in invoke(
+            "bench", path, "--duration=5ms", "--warmup=0", "--repeats=2", "--concurrency=1"
+        ).stdout
+    )

@@ -115,7 +115,7 @@ def test_a_result_one_shorter_is_cut_and_one_of_two_lengths_is_not(one_slot):
 
 def test_only_calls_with_the_same_shared_arguments_are_joined(one_slot, gate):
     batching = pa.Batching((8,), axes={"table": None, "scale": None})
-    function = jax.jit(lambda x, table, scale: (x * scale, table + x[:, :1]), donate_argnums=1)
+    function = jax.jit(lambda x, table, scale: (x * scale, table + x[:, :1]))
     exe = build(one_slot, function, X[None], X, 1.0, batching=batching)
     held(one_slot, gate)
     table, on_device = X.copy(), jnp.asarray(X)
@@ -203,3 +203,10 @@ def test_unequal_and_excessive_lengths_fail_only_their_caller(one_slot):
         with pytest.raises(pa.InvalidArgument, match=r"expected float32\[at most 4\]"):
             f.submit(*[np.ones(5, np.float32)] * 2).result(PATIENCE)
         same(f.submit(X[:3], X[:3]).result(PATIENCE), X[:3] ** 2)
+
+
+def test_a_launch_never_consumes_a_shared_array(one_slot):
+    function = jax.jit(lambda x, table: table + x, donate_argnums=1)
+    table, batching = jnp.asarray(X[None]), pa.Batching((1,), axes={"table": None})
+    exe = build(one_slot, function, X[None], table, batching=batching)
+    same([exe.submit(X[None], table).result(PATIENCE) for _ in range(2)], [2 * table] * 2)

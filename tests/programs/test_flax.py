@@ -1,10 +1,11 @@
 """Models of Flax NNX, whose objects change in place, and of Equinox."""
 
+import anyio
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import build, same
+from support import PATIENCE, build, same
 
 import pjrt_async as pa
 
@@ -130,3 +131,68 @@ def test_an_equinox_model(one_slot):
     model = eqx.nn.Linear(16, 2, key=jax.random.key(0))
     exe = build(one_slot, eqx.filter_jit(apply), ROWS[0], weights=model)
     same(exe.submit(ROWS[0]).result(), model(ROWS[0]))
+
+
+def called(function, *args, **keywords):
+    return function.submit(*args, **keywords).result(PATIENCE)
+
+
+def test_jit_of_an_nnx_module_in_eval_mode(one_slot, model):
+    model.eval()
+    for function in (one_slot.jit(model), one_slot.jit(type(model).__call__, weights=model)):
+        same(called(function, ROWS), model(ROWS))
+    same(called(one_slot.jit(apply), model, x=ROWS), model(ROWS))
+    each = one_slot.jit(apply, weights=model, batching=pa.Batching((2,), vmap=True))
+    same(called(each, ROWS[0]), model(ROWS[0]))
+
+
+def test_jit_of_a_linen_apply(one_slot):
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.BatchNorm(use_running_average=True)(nn.Dense(4)(x))
+            return nn.Dropout(0.5, deterministic=not train)(x)
+
+    variables, rngs = Net().init(jax.random.key(0), ROWS, False), {"dropout": jax.random.key(1)}
+    f = one_slot.jit(Net().apply, weights=variables)
+    for train in (False, True, False):
+        same(
+            called(f, ROWS, train=train, rngs=rngs), Net().apply(variables, ROWS, train, rngs=rngs)
+        )
+    exe = build(one_slot, Net().apply, ROWS, weights=variables, keywords={"train": False})
+    same(called(exe, ROWS, train=False), Net().apply(variables, ROWS, False))
+    batched = one_slot.jit(Net().apply, weights=variables, batching=pa.Batching((4,)))
+    same(called(batched, ROWS, train=False), Net().apply(variables, ROWS, False))
+
+
+def test_jit_of_equinox_modules(one_slot):
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
+
+    def net(seed):
+        layers = [eqx.nn.MLP(16, 4, 8, 1, key=jax.random.key(seed)), eqx.nn.Dropout(0.5)]
+        return eqx.nn.inference_mode(eqx.nn.Sequential(layers))
+
+    model, x = net(0), ROWS[0]
+    same(called(one_slot.jit(model), x), model(x))
+    same(called(one_slot.jit(eqx.filter_jit(model)), x), model(x))
+    for function in (apply, eqx.filter_jit(apply)):
+        same(called(one_slot.jit(function), model, x), model(x))
+        exe = build(one_slot, function, x, weights=model)
+        anyio.run(exe.set_weights, net(1))
+        same(called(exe, x), net(1)(x))
+    same(called(build(one_slot, exe.serialize(), weights=model), x), model(x))
+    halve = eqx.filter_jit(
+        lambda m, n: jax.tree.map(lambda w: w / len(range(n)) if eqx.is_array(w) else w, m)
+    )
+    f = one_slot.jit(halve)
+    quarter = f.submit(f.submit(model, 2), 2).result(PATIENCE)
+    assert eqx.tree_equal(quarter, halve(halve(model, 2), 2))
+
+
+def test_a_tokenizers_encoding_as_keywords(one_slot):
+    encoding = pytest.importorskip("transformers").BatchEncoding
+    tokens = encoding({"input_ids": np.array([[5, 6, 0]]), "attention_mask": np.array([[1, 1, 0]])})
+    f = one_slot.jit(lambda input_ids, attention_mask: (input_ids * attention_mask).sum())
+    assert called(f, **tokens) == called(one_slot.jit(lambda t: t["input_ids"].sum()), tokens) == 11

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pjrt_async._scheduler import UNKNOWN_WORK, Cost, Flow, Job, Scheduler
+from pjrt_async._scheduler import UNKNOWN_WORK, AnyOf, Cost, Flow, Job, Scheduler
 
 
 class World:
@@ -184,3 +184,20 @@ def test_borrowers_cannot_take_turns_to_keep_a_gang_waiting():
         world.queue(short, (device,), count=9)
     world.finish(3, seconds=1e-4)
     assert world.running == [gang]
+
+
+def test_groups_share_a_flood_evenly_and_pass_a_busy_one():
+    world, either = World(devices=5, slots=2), AnyOf.these(((0, 1), (2, 3)))
+    world.queue(flow := Flow(200), either, count=104)
+    assert world.queue(Flow(1), (4,)) in world.running  # They keep no other device waiting.
+    world.finish(105)
+    groups = [job.devices for job in world.launched if job.flow is flow]
+    assert groups[:2] == [(0, 1), (2, 3)]
+    assert groups.count((0, 1)) == groups.count((2, 3)) == 52
+    world.queue(Flow(2), (1,), count=2)
+    world.queue(flow, either, count=10)
+    for _ in range(10):
+        assert (job := world.running.pop()).devices == (2, 3)
+        world.scheduler.finish(job, True, world.now)
+        world.advance()
+    assert not world.scheduler.waiting
