@@ -335,6 +335,12 @@ def test_a_saved_executable_with_keywords_and_vmap(one_slot, tmp_path):
     assert (
         "to_thread"
         in invoke(
-            "bench", path, "--duration=5ms", "--warmup=0", "--repeats=2", "--concurrency=1"
+            "bench",
+            path,
+            "--duration=5ms",
+            "--warmup=0",
+            "--repeats=2",
+            "--concurrency=1",
+            "--baseline",
         ).stdout
     )

@@ -197,7 +197,8 @@ def test_groups_share_a_flood_evenly_and_pass_a_busy_one():
     world.queue(Flow(2), (1,), count=2)
     world.queue(flow, either, count=10)
     for _ in range(10):
-        assert (job := world.running.pop()).devices == (2, 3)
+        job = world.running.pop()
+        assert job.devices == (2, 3)
         world.scheduler.finish(job, True, world.now)
         world.advance()
     assert not world.scheduler.waiting
