@@ -47,7 +47,7 @@ def exported():
     """Each public name, with what it stands for."""
     for name in sorted(pa.__all__, key=lambda name: [*FIRST, name].index(name)):
         yield f"pa.{name}", getattr(pa, name)
-    for module in ("prometheus", "bench"):
+    for module in ("prometheus", "opentelemetry", "bench"):
         for name in getattr(pa, module).__all__:
             yield f"pa.{module}.{name}", getattr(getattr(pa, module), name)
 

@@ -6,10 +6,13 @@ import re
 import runpy
 
 import prometheus_client
+import pytest
 from support import ROOT, X, add_one, build
 
 import pjrt_async as pa
 from pjrt_async._cli.command import _COMMAND
+
+pytest.importorskip("opentelemetry.trace")
 
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "api.py"))
 PROTOCOLS = {
@@ -84,7 +87,9 @@ def extends(new, old):
 def test_no_other_name_looks_public(one_slot):
     for module in (pa, pa.bench, pa.prometheus):
         found = {name for name in vars(module) if name[0] != "_"}
-        assert found - {"bench", "prometheus", "TYPE_CHECKING"} == set(module.__all__)
+        assert found - {"bench", "opentelemetry", "prometheus", "TYPE_CHECKING"} == set(
+            module.__all__
+        )
     executable = build(one_slot, add_one, X)
     others = one_slot.jit(add_one), executable.using()
     for thing in (one_slot, executable, executable.submit(X), pa.Weights(X), *others):
