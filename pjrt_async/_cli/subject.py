@@ -22,6 +22,7 @@ from .._programs.files import Location
 from .._programs.sources import is_function
 from . import references
 from .declared import Declared, declared_by
+from .progress import progress_bar
 from .values import ARRAY_TYPE, BUCKETS, INTEGER, INTEGERS, SECONDS
 from .weights import weights_for
 
@@ -109,10 +110,10 @@ class Subject:
         if batching is not None:
             _npz.check_fit("--batch-sizes", [_in_largest_batch(x, batching) for x in examples])
         weights = weights_for(self.weights, declared, traced)
+        settings |= {"options": options, "weights": weights, "batching": batching}
         try:
-            return await runtime.compile(
-                source, *examples, options=options, weights=weights, batching=batching, **settings
-            )
+            with progress_bar() as progress:
+                return await runtime.compile(source, *examples, progress=progress, **settings)
         except (CompileError, InvalidArgument) as error:
             if examples:
                 raise
