@@ -4,8 +4,11 @@ uvicorn examples.service.app:app
 curl 127.0.0.1:8000/embed --json '{"text": "The cat sat on the mat."}'
 """
 
+import asyncio
 import contextlib
 import os
+import signal
+import threading
 
 import anyio
 import prometheus_client
@@ -19,7 +22,12 @@ from pydantic import BaseModel, Field
 import pjrt_async as pa
 from examples.embeddings.minilm import BATCHING, Embedder
 
+VERSION = "1"
 MAX_QUEUED = 256
+MEMORY_LIMIT = None  # The bytes that launches may take together on a device.
+STUCK_SECONDS = 60
+# How long it goes on serving after SIGTERM: time for a load balancer to see that it is not ready.
+NOTICE_SECONDS = float(os.environ.get("NOTICE_SECONDS", "3"))
 
 
 class Query(BaseModel):
@@ -29,10 +37,31 @@ class Query(BaseModel):
 
 @contextlib.asynccontextmanager
 async def lifespan(app):
-    # On SIGTERM uvicorn answers the requests that it has, and only then leaves this block.
-    async with pa.Runtime() as runtime:
+    # Each worker comes here after its fork, which a runtime would not survive. uvicorn takes no
+    # request before the `yield`, and answers all that it has taken before it goes on from there.
+    async with pa.Runtime(memory_limit=MEMORY_LIMIT) as runtime:
         pa.prometheus.register(runtime)
-        yield {"embedder": await Embedder.load(runtime, BATCHING, max_queued=MAX_QUEUED)}
+        embedder = await Embedder.load(runtime, BATCHING, max_queued=MAX_QUEUED, version=VERSION)
+        with notice_of_sigterm() as stopping:
+            yield {"runtime": runtime, "embedder": embedder, "stopping": stopping}
+
+
+@contextlib.contextmanager
+def notice_of_sigterm():
+    """An event that SIGTERM sets. The server, which would close its port at once, hears later."""
+    stopping, loop = threading.Event(), asyncio.get_running_loop()
+    stop_server = signal.getsignal(signal.SIGTERM)
+
+    def on_sigterm(number, frame):
+        stopping.set()
+        loop.call_soon_threadsafe(loop.call_later, NOTICE_SECONDS, stop_server, number, None)
+
+    with contextlib.ExitStack() as stack:
+        # A test client runs the app in a thread, and without a server.
+        if callable(stop_server) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)
+            stack.callback(signal.signal, signal.SIGTERM, stop_server)
+        yield stopping
 
 
 app = FastAPI(lifespan=lifespan)
@@ -62,6 +91,8 @@ async def answer(embedder, query):
         return JSONResponse({"detail": "the queue is full"}, 429, {"Retry-After": "1"})
     except pa.DeadlineExceeded:
         return JSONResponse({"detail": f"no result within {query.timeout} s"}, 504)
+    except pa.RuntimeClosed:
+        return JSONResponse({"detail": "the runtime has closed"}, 503)
     return JSONResponse({"embedding": vector.tolist()})
 
 
@@ -72,11 +103,31 @@ async def refuse(request, error):
     return JSONResponse({"detail": problems}, 422)
 
 
+@app.get("/healthz")
+async def healthz(request: Request):  # `async`, so that a loop that is blocked fails it too.
+    """Whether to leave the process running. Only a restart cures these problems."""
+    return verdict(request.state.runtime.health(STUCK_SECONDS).problems)
+
+
+@app.get("/readyz")
+async def readyz(request: Request):
+    """Whether to send it requests."""
+    stopping = ("The service is shutting down.",) if request.state.stopping.is_set() else ()
+    return verdict(request.state.runtime.health(STUCK_SECONDS).problems + stopping)
+
+
+def verdict(problems):
+    return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
+
+
 @app.get("/metrics")
 def metrics(request: Request):  # Not `async`, so that the page is written off the event loop.
-    registry = prometheus_client.REGISTRY
+    registry, names = prometheus_client.REGISTRY, request.query_params.getlist("name[]")
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        registry = prometheus_client.CollectorRegistry()
+        # To filter, a registry must first learn the collector's names.
+        registry = prometheus_client.CollectorRegistry(auto_describe=bool(names))
         MultiProcessCollector(registry)
+    if names:
+        registry = registry.restricted_registry(names)
     encode, media_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(registry), media_type=media_type)

@@ -43,12 +43,28 @@ groups:
 
       - alert: EventLoopSlow
         expr: |
-          histogram_quantile(0.99,
-            sum by (instance, le) (rate(pjrt_async_wake_seconds_bucket[5m]))) > 0.05
+          histogram_quantile(0.95,
+            sum by (instance, loop, le) (rate(pjrt_async_event_loop_lag_seconds_bucket[5m]))) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "On {{ $labels.instance }}, 1% of results wait over {{ $value | humanizeDuration }} for the event loop"
+          summary: "The event loop in {{ $labels.loop }} of {{ $labels.instance }} is over {{ $value | humanizeDuration }} late for 5% of the time"
+
+      # Jobs wait for memory although their device has a free slot.
+      - alert: MemoryNearLimit
+        expr: pjrt_async_device_memory_reserved_bytes / pjrt_async_device_memory_limit_bytes > 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Launches on device {{ $labels.device }} of {{ $labels.instance }} hold {{ $value | humanizePercentage }} of memory_limit"
+
+      # The next allocation may fail, or on a CPU get the process killed.
+      - alert: MemoryNearlyFull
+        expr: pjrt_async_device_memory_used_bytes / pjrt_async_device_memory_capacity_bytes > 0.9
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The memory of device {{ $labels.device }} of {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
 
       - alert: DeviceSaturated
         expr: rate(pjrt_async_device_busy_seconds_total[5m]) > 0.9

@@ -1,4 +1,4 @@
-"""examples/service under uvicorn, and its monitoring under a real Prometheus."""
+"""examples/service under uvicorn and gunicorn, and its monitoring under a real Prometheus."""
 
 import concurrent.futures
 import contextlib
@@ -25,6 +25,14 @@ EXAMPLE = ROOT / "examples" / "service"
 RULES = yaml.safe_load((EXAMPLE / "rules.yml").read_text())["groups"][0]["rules"]
 DOCS = (ROOT / "docs" / "metrics.md").read_text()
 SLOTS, MAX_QUEUED = 2, 3
+UVICORN = (
+    "uvicorn --host 127.0.0.1 --port 0 --no-access-log "
+    f"--timeout-keep-alive {PATIENCE} --timeout-worker-healthcheck {PATIENCE}"
+)
+GUNICORN = (
+    "gunicorn --bind 127.0.0.1:0 --worker-class uvicorn_worker.UvicornWorker "
+    f"--keep-alive {PATIENCE} --timeout {PATIENCE}"
+)
 
 
 def connect(port):
@@ -46,6 +54,24 @@ class Service:
     def page(self):
         return Page(self.client.get("/metrics").text)
 
+    def probes(self):
+        return tuple(self.client.get(path).status_code for path in ("/healthz", "/readyz"))
+
+    def each_worker(self, stack):
+        """Two clients by pid. Each keeps its connection, and so its worker."""
+        clients = {}
+
+        def reach_both():
+            client = connect(self.port)
+            if clients.setdefault(client.get("/pid").json(), client) is client:
+                stack.callback(client.close)
+            else:
+                client.close()
+            return len(clients) == 2
+
+        eventually(reach_both)
+        return clients
+
     def wait_for(self, gauge, value):
         eventually(lambda: self.page()(gauge) == value)
 
@@ -64,11 +90,11 @@ class Service:
 
 
 @contextlib.contextmanager
-def serving(folder, app="gated_service:app", workers=1, **environment):
+def serving(folder, app="gated_service:app", workers=1, server=UVICORN, **environment):
     gate = folder / "gate"
-    flags = f"--host 127.0.0.1 --port 0 --no-access-log --workers {workers}"
-    flags += f" --timeout-keep-alive {PATIENCE} --timeout-worker-healthcheck {PATIENCE}"
+    environment.setdefault("NOTICE_SECONDS", "0")
     environment |= {
+        "XDG_RUNTIME_DIR": str(folder),  # For gunicorn's control socket.
         "GATE": str(gate),
         "JAX_NUM_CPU_DEVICES": "1",
         "JAX_PLATFORMS": "cpu",
@@ -76,23 +102,23 @@ def serving(folder, app="gated_service:app", workers=1, **environment):
             map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "project", folder])
         ),
     }
-    command = [sys.executable, "-m", "uvicorn", app, *flags.split()]
+    command = [sys.executable, "-m", *server.split(), "--workers", str(workers), app]
     with (
         concurrent.futures.ThreadPoolExecutor(8) as pool,
-        Server(command, folder / "uvicorn.log", env=os.environ | environment) as server,
+        Server(command, folder / "server.log", env=os.environ | environment) as server,
     ):
-        (port,) = server.wait_for(r"running on http://127.0.0.1:(\d+)")
+        (port,) = server.wait_for(r"(?:running on|Listening at:) http://127.0.0.1:(\d+)")
         server.wait_for("Application startup complete", times=workers)
         with connect(port) as client:
             yield Service(server, gate, pool, client)
 
 
 @contextlib.contextmanager
-def prometheus(folder, target):
+def prometheus(folder, target, rules=EXAMPLE):
     """A client of a server that has the example's settings, but for the port and the pace."""
     config = yaml.safe_load((EXAMPLE / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
-    config["rule_files"] = [str(EXAMPLE / name) for name in config["rule_files"]]
+    config["rule_files"] = [str(rules / name) for name in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{target}"]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     flags = "--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address=127.0.0.1:0"
@@ -164,13 +190,56 @@ def test_known_traffic_comes_back_through_promql(tmp_path):
         (group,) = api.get("/api/v1/rules").json()["data"]["groups"]
         assert [rule["health"] for rule in group["rules"]] == ["ok"] * len(RULES)
 
+        some = service.client.get("/metrics", params={"name[]": "pjrt_async_jobs_queued"})
+        assert Page(some.text).kinds == {"jobs_queued": "gauge"}
         page = service.client.get("/metrics")
         promtool("check", "metrics", input=page.content)
         families = re.findall(r"^# TYPE pjrt_async_(\w+) (\w+)", page.text, re.M)
         assert sorted(families) == sorted(re.findall(r"^\| `(\w+)` \| (\w+) \|", DOCS, re.M))
 
 
-def test_promtool_takes_the_settings_and_the_alert_for_a_stuck_launch_fires(tmp_path):
+def test_each_fault_fires_its_alert_and_a_healthy_service_none(tmp_path):
+    """With the example's rules, in which a minute passes in a second."""
+    rules = re.sub(r"(for: |\[)(\d+)m", r"\1\2s", (EXAMPLE / "rules.yml").read_text())
+    (tmp_path / "rules.yml").write_text(rules.replace("seconds > 60", "seconds > 1"))
+    with (
+        serving(tmp_path, STUCK_SECONDS="1") as service,
+        prometheus(tmp_path, service.port, tmp_path) as api,
+    ):
+
+        def alerts(*states):
+            found = api.get("/api/v1/alerts").json()["data"]["alerts"]
+            return {each["labels"]["alertname"] for each in found if each["state"] in states}
+
+        def under_traffic(condition):
+            eventually(lambda: service.post("x").raise_for_status() and condition())
+
+        def has_a_window():
+            text = "count_over_time(pjrt_async_event_loop_lag_seconds_count[1m]) > 10"
+            return api.get("/api/v1/query", params={"query": text}).json()["data"]["result"]
+
+        under_traffic(lambda: has_a_window() and not alerts("pending", "firing"))
+        assert service.probes() == (200, 200)
+
+        held = service.pool.submit(service.post, "hold")
+        eventually(lambda: "LaunchStuck" in alerts("firing"))
+        assert service.probes() == (503, 503)
+        (problem,) = service.client.get("/healthz").json()["problems"]
+        assert problem.startswith("A launch of 'forward' has been running")
+        assert "MemoryNearLimit" not in alerts("pending", "firing")
+
+        service.client.post("/fill").raise_for_status()
+        eventually(lambda: "MemoryNearLimit" in alerts("firing"))
+        service.gate.touch()
+        assert held.result().status_code == 200
+        under_traffic(lambda: not alerts("pending", "firing"))
+        assert service.probes() == (200, 200)
+
+        service.client.post("/block").raise_for_status()
+        under_traffic(lambda: "EventLoopSlow" in alerts("firing"))
+
+
+def test_promtool_takes_the_settings_and_fires_alerts_at_their_own_pace(tmp_path):
     promtool("check", "config", EXAMPLE / "prometheus.yml")
     promtool("check", "rules", EXAMPLE / "rules.yml")
     series = 'pjrt_async_longest_launch_seconds{executable="m", instance="a"}'
@@ -186,6 +255,19 @@ def test_promtool_takes_the_settings_and_the_alert_for_a_stuck_launch_fires(tmp_
             for when, alerts in [("1m", []), ("2m", [alert]), ("3m", [])]
         ],
     }
+    memory = 'pjrt_async_device_memory_%s_bytes{device="0", instance="a"}'
+    alert = {
+        "exp_labels": {"device": "0", "instance": "a", "severity": "critical"},
+        "exp_annotations": {"summary": "The memory of device 0 of a is 95% full"},
+    }
+    case["input_series"] += [
+        {"series": memory % "used", "values": "50 95 95 95 50"},
+        {"series": memory % "capacity", "values": "100 100 100 100 100"},
+    ]
+    case["alert_rule_test"] += [
+        {"eval_time": when, "alertname": "MemoryNearlyFull", "exp_alerts": alerts}
+        for when, alerts in [("2m", []), ("3m", [alert]), ("4m", [])]
+    ]
     cases = tmp_path / "cases.yml"
     cases.write_text(yaml.safe_dump({"rule_files": [str(EXAMPLE / "rules.yml")], "tests": [case]}))
     promtool("test", "rules", cases)
@@ -202,21 +284,59 @@ def test_sigterm_finishes_accepted_work(tmp_path):
         assert service.server.process.wait(PATIENCE) in (0, -signal.SIGTERM)
 
 
+def test_after_sigterm_it_is_not_ready_and_still_serves(tmp_path):
+    with serving(tmp_path, NOTICE_SECONDS=str(2 * PATIENCE)) as service:
+        assert service.probes() == (200, 200)
+        service.server.process.terminate()
+        eventually(lambda: service.probes() == (200, 503))
+        with connect(service.port) as newcomer:
+            assert newcomer.get("/readyz").json()["problems"] == ["The service is shutting down."]
+            assert newcomer.post("/embed", json={"text": "x"}).json() == {"embedding": [1, 1]}
+
+
+@pytest.mark.parametrize("flag", ["", "--preload"])
+def test_under_gunicorn_two_workers_serve_report_and_drain(tmp_path, flag):
+    pytest.importorskip("uvicorn_worker")
+    (shared := tmp_path / "shared").mkdir()
+    settings = {"server": f"{GUNICORN} {flag}", "PROMETHEUS_MULTIPROC_DIR": str(shared)}
+    with serving(tmp_path, workers=2, **settings) as service, contextlib.ExitStack() as stack:
+        clients = service.each_worker(stack).values()
+
+        def filtered(client):
+            names = ["pjrt_async_jobs_total", "pjrt_async_version_info"]
+            return Page(client.get("/metrics", params={"name[]": names}).text)
+
+        for client in clients:
+            assert client.get("/readyz").json() == {"ok": True, "problems": []}
+            for text in ("a", "bb", "ccc"):
+                assert client.post("/embed", json={"text": text}).json()["embedding"][0] == len(
+                    text
+                )
+        for client in clients:
+            eventually(lambda client=client: filtered(client).outcomes() == {"succeeded": 6})
+            assert filtered(client).kinds == {"jobs_total": "counter", "version_info": "gauge"}
+            assert filtered(client)("version_info", version="1") == 1
+        eventually(lambda: service.page()("event_loop_lag_seconds_count", loop="MainThread"))
+
+        body = {"text": "hold", "timeout": PATIENCE}
+        accepted = [service.pool.submit(client.post, "/embed", json=body) for client in clients]
+        service.wait_for("jobs_running", 2)
+        service.server.process.terminate()
+        service.server.wait_for("Waiting for connections to close", times=2)
+        service.gate.touch()
+        assert [future.result().status_code for future in accepted] == [200, 200]
+        service.server.wait_for("Application shutdown complete", times=2)
+        assert service.server.process.wait(PATIENCE) == 0
+        assert len(service.server.wait_for("Booting worker")) == 2
+    assert not re.search("Traceback|Warning", (tmp_path / "server.log").read_text())
+
+
 def test_two_workers_report_what_the_clients_sent_whichever_is_scraped(tmp_path):
     (shared := tmp_path / "shared").mkdir()
     with (
         serving(tmp_path, workers=2, PROMETHEUS_MULTIPROC_DIR=str(shared)) as service,
         contextlib.ExitStack() as stack,
     ):
-        clients = {}  # Each keeps its connection, and so its worker.
-
-        def reach_both():
-            client = connect(service.port)
-            if clients.setdefault(client.get("/pid").json(), client) is client:
-                stack.callback(client.close)
-            else:
-                client.close()
-            return len(clients) == 2
 
         def send(client, count):
             statuses = [client.post("/embed", json={"text": "x"}).status_code for _ in range(count)]
@@ -225,8 +345,7 @@ def test_two_workers_report_what_the_clients_sent_whichever_is_scraped(tmp_path)
         def page_of(client):
             return Page(client.get("/metrics").text)
 
-        eventually(reach_both)
-        (_, first), (doomed, second) = clients.items()
+        (_, first), (doomed, second) = service.each_worker(stack).items()
         load = [service.pool.submit(send, first, 70), service.pool.submit(send, second, 40)]
         page = service.page()
         while not all(future.done() for future in load):
