@@ -18,7 +18,7 @@ from .._pjrt.arrays import Array
 from .._programs.sources import is_function
 from .builder import Build
 from .description import Description
-from .handle import Check, with_debugging
+from .handle import Check, refuse_async, with_debugging
 from .version import Version
 
 
@@ -41,6 +41,7 @@ class Executable(Description):
         and so do a function's examples. Accepted jobs finish on the old version, and every later
         call gets the new one. If the compile fails, the old one stays.
         """
+        refuse_async("program", program)
         checked, number = self._settings_to_replace(settings)
         if not examples and is_function(program):
             examples = tuple(self._live().examples)

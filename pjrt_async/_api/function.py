@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from .._loops import checkpoint
 from .._programs.sources import is_function
 from .builder import Site
 from .executable import Executable
-from .handle import Handle
+from .handle import Handle, refuse_async
 from .settings import Settings
 from .shapes import Shapes
 from .version import Version
@@ -69,11 +70,16 @@ class Function(Handle[Shapes]):
     def delete(self) -> None:
         """Refuse further calls, and free every shape once the pending jobs have finished."""
         super().delete()
+        vars(self).pop("__wrapped__", None)
         for executable in list(self._handles.values()):
             executable.delete()
 
     def __repr__(self) -> str:
         return f"<Function {self.name!r}>"
+
+    def _adopt(self, code: Shapes) -> None:
+        super()._adopt(code)
+        functools.update_wrapper(self, code.callee.function, updated=())
 
     def _executable_of(self, version: Version) -> Executable:
         executable = self._handles.get(version)
@@ -85,7 +91,8 @@ class Function(Handle[Shapes]):
 def shapes_of(
     function: Any, max_shapes: Any, settings: Settings, queue: Queue, site: Site
 ) -> Shapes:
-    if not is_function(function) or isinstance(function, Handle):
+    refuse_async("function", function)
+    if not is_function(function):
         raise unexpected("function", "a Python function; compile() takes other programs", function)
     max_shapes = checked_int("max_shapes", max_shapes, least=1, most=_MOST_SHAPES)
     return Shapes(function, max_shapes, settings, queue, site)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import threading
 from collections.abc import (
@@ -522,6 +523,11 @@ async def without_futures(tree: Any) -> Any:
     return jax.tree.unflatten(structure, [await x if isinstance(x, Future) else x for x in leaves])
 
 
+def refuse_async(name: str, program: object) -> None:
+    if isinstance(program, Handle | Caller) or inspect.iscoroutinefunction(program):
+        raise unexpected(name, "a program for JAX to trace, and not one to await", program)
+
+
 def with_debugging(terms: Terms) -> Terms:
     """With what this thread's `debug_nans` and `debug_infs` forbid."""
     forbidden = forbidden_values()
@@ -530,5 +536,8 @@ def with_debugging(terms: Terms) -> Terms:
 
 def checked_key(key: object) -> str | None:
     if key is not None and not (isinstance(key, str) and len(key) <= _LONGEST_KEY):
-        raise unexpected("key", f"a string of at most {_LONGEST_KEY} characters, or None", key)
+        error = unexpected("key", f"a string of at most {_LONGEST_KEY} characters, or None", key)
+        if isinstance(key, jax.Array):
+            error.args = (f"{error}; to give the program a key, call it directly or by using()",)
+        raise error
     return key

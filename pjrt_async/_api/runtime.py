@@ -29,6 +29,7 @@ from .across_hosts import GlobalExecutable, meet_the_others
 from .builder import Build, Site
 from .executable import Executable
 from .function import Function, refuse_keywords, shapes_of
+from .handle import refuse_async
 from .health import Health, health_of
 from .settings import Settings
 from .shutdown import GRACE_SECONDS, process
@@ -142,6 +143,7 @@ class Runtime:
             progress: Called with `(done, total)` on the caller's loop, as shapes are compiled.
         """
         self._dispatcher.require_open()
+        refuse_async("program", program)
         given = {
             "name": name,
             "options": options,

@@ -15,7 +15,7 @@ import numpy as np
 from .._arguments.signature import Signature
 from .._batching import ROWS
 from .._core import Queue
-from .._errors import InvalidArgument
+from .._errors import InvalidArgument, unexpected
 from .._formers import Former
 from .._futures import Future, NotYet, Outcome, Promise, stand_in
 from .._pjrt.arrays import DeviceArray
@@ -155,7 +155,10 @@ class Shapes:
         trees = [tree.unflatten(map(_Leaf, types)) for tree, types in typed]
         arguments = list(map(Argument, self._labels(len(typed), names), parameters, trees))
         plan = plan_for(batching, arguments, callee.known[last:])
-        lengths_by_name(plan, batching, arguments)
+        for name, lengths in lengths_by_name(plan, batching, arguments).items():
+            if (buckets := (batching.pad_to or {}).get(name)) and max(lengths) > buckets[-1]:
+                expected = f"at most {buckets[-1]} along axis {name!r}"
+                raise unexpected(lengths[max(lengths)], expected, max(lengths))
         varying, each = {ROWS, *(batching.pad_to or ())}, iter(plan.axes)
 
         def masked(type_: _Type) -> _Type:

@@ -91,4 +91,4 @@ class WaitingCall(Job):
         except Exception as error:
             return self._dispatcher.cancel(self, as_error(error))
         self.values = []
-        return in_one_loop([self._outcome.typed.settle])
+        return [self._dispatcher.tick, *in_one_loop([self._outcome.typed.settle])]

@@ -21,7 +21,7 @@ from .._futures import Future, Promise, stand_in
 from .._pjrt.arrays import DeviceArray
 from .._pjrt.tracing import trace_context
 from .._programs import Family
-from .._programs.calls import keyword_label
+from .._programs.calls import cure_for, keyword_label
 from .._programs.statics import OtherStatic, Static, as_users_see, with_dicts
 from .._programs.trees import check_limits
 from .leaves import HasFutures, Leaf, batched_leaf, convert, exact_match, whole_leaf
@@ -181,7 +181,8 @@ class Signature:
                 pass
         if unknown := [name for name in keywords if name not in self.keywords]:
             known = f"one of {list(self.keywords)}" if self.keywords else "none"
-            raise unexpected("keywords", f"{known}, as the program was compiled", unknown[0])
+            error = unexpected("keywords", f"{known}, as the program was compiled", unknown[0])
+            raise InvalidArgument(f"{error}{cure_for(unknown)}")
         given = dict(keywords)
         for name, tree in zip(self.keywords, self._trees[self.positions :], strict=True):
             node = tree.node_data()

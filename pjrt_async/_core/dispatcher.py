@@ -79,9 +79,10 @@ class Dispatcher:
     ) -> None:
         """Accept a job, or raise. It waits for its promises, and for `conditions` to succeed.
 
-        `instead_of` has kept its place in the queue. If that one has ended, so has this.
+        `instead_of` has kept its place in the queue. If that one has ended, so has this. Such jobs
+        come many at a time, and could share launches, so the caller owes a `tick` after the last.
         """
-        self._pass(self._admit, job, conditions, instead_of)
+        self._pass(self._admit, job, conditions, instead_of, decides=instead_of is None)
 
     def turn_away(self, job: Job) -> bool:
         """`admit` a job only if that refuses it. So its values can still be its caller's own."""
@@ -258,6 +259,7 @@ class Dispatcher:
         *args: Any,
         here: Loop | None = None,
         keep: bool = False,
+        decides: bool = True,
     ) -> Callbacks:
         """`change` takes the time and `args`, and may return a job whose task can take a launch.
 
@@ -271,7 +273,7 @@ class Dispatcher:
                     self._book()
                 taker = change(monotonic(), *args)
                 # A later time: on a timeline, a launch begins after the one whose slot it gets.
-                alarm = inf if self._given_up else self._advance(monotonic(), taker)
+                alarm = self._advance(monotonic(), taker) if decides and not self._given_up else inf
                 drained = self.closed is not None and self.is_drained()
             if self.crew.ready:
                 self.crew.call()

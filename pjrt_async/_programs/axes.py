@@ -141,7 +141,7 @@ def _axes_of(batching: Batching, text: Any, label: str, leaf: Any) -> Axes:
             if leaf.dtype == bool:  # A switch, such as `train=False`.
                 return None
             raise InvalidArgument(
-                f"the example for {label}: expected rows along axis 0, got a scalar; give it None "
+                f"{label}: expected rows along axis 0, got a scalar; give it None "
                 "in axes= to share it, or use vmap=True"
             )
         text = "..." if batching.vmap else f"{ROWS}, ..."
@@ -150,8 +150,8 @@ def _axes_of(batching: Batching, text: Any, label: str, leaf: Any) -> Axes:
     entries, is_open = parse_axes(text)
     fits = len(entries) == len(shape) or (is_open and len(entries) < len(shape))
     if not fits or any(type(e) is int and e != n for e, n in zip(entries, shape, strict=False)):
-        expected = f"the {len(shape)} axes of {describe(shape, leaf.dtype)}"
-        raise unexpected(f"axes for {label}", expected, text)
+        got = describe(shape, leaf.dtype)
+        raise InvalidArgument(f"{label}: expected the axes {text!r}, as axes= says, got {got}")
     names: list[Name | None] = [ROWS] * batching.vmap
     names += [entry if isinstance(entry, str) else None for entry in entries]
     names += [None] * (len(shape) - len(entries))

@@ -82,8 +82,9 @@ class Callee:
             signature.bind(*range(count), **dict.fromkeys(keywords))
         except TypeError as error:
             names = ", ".join(signature.parameters)
+            hint = cure_for([name for name in keywords if name not in signature.parameters])
             raise InvalidArgument(
-                f"expected the arguments of {self.name}({names}): {error}"
+                f"expected the arguments of {self.name}({names}): {error}{hint}"
             ) from None
 
     def with_static(self, index: int, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
@@ -156,6 +157,12 @@ class Callee:
             None if self.is_static(i, arguments, keywords) else next(entries, None)
             for i in self.labels(arguments, keywords)
         )
+
+
+def cure_for(unknown: Sequence[str]) -> str:
+    """If a keyword that the program lacks was meant for the runtime."""
+    ours = [name for name in unknown if name in ("priority", "timeout", "device", "to_host")]
+    return f"; give that to using({ours[0]}=...)" if ours else ""
 
 
 def keyword_label(name: str) -> str:

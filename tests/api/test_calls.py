@@ -190,3 +190,14 @@ async def test_weights_from_a_future_that_a_waiting_job_donates(one_slot, gate):
         await anyio.wait_all_tasks_blocked()
         gate.open()
     same(await act(X), (X + 1) * X)
+
+
+@pytest.mark.anyio
+async def test_a_keyword_that_went_the_wrong_way_names_the_right_one(one_slot):
+    for callee in (await one_slot.compile(add_one, X), one_slot.jit(add_one)):
+        with pytest.raises(pa.InvalidArgument, match=r"give that to using\(timeout="):
+            await callee(X, timeout=1)
+        with pytest.raises(pa.InvalidArgument, match="to give the program a key, call it directly"):
+            await callee.run(X, key=jax.random.key(0))
+        with pytest.raises(pa.InvalidArgument, match="not one to await"):
+            await one_slot.compile(callee, X)

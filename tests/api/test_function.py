@@ -50,7 +50,8 @@ async def test_each_kind_of_call_compiles_once_behind_one_queue(one_slot):
         "int32",
         "float32",
     ]
-    assert list(one_slot.statistics().executables) == ["scale"]
+    assert list(one_slot.statistics().executables) == [scale.__name__]
+    assert jax.grad(scale.__wrapped__)(1.0) == 2
     assert scale.statistics().submitted == scale.statistics().succeeded == 14
 
 
@@ -250,13 +251,14 @@ def test_a_bad_call_fails_only_its_caller(one_slot, args, keywords, message):
     if "changing" in message:
         f.submit(X[:2], mask=1).result(PATIENCE)
     with pytest.raises(pa.InvalidArgument, match=message):
-        f.submit(*args, **keywords)
+        f.submit(*args, **keywords).result(PATIENCE)
     same(f.submit(X, mask=2).result(PATIENCE), 2 * X)
 
 
 @pytest.mark.parametrize(
     ("function", "settings", "message"),
     [
+        (until, {}, "function: expected a program for JAX to trace"),
         ("text", {}, "function: expected a Python function"),
         (add_one, {"max_shapes": 0}, "max_shapes: expected at least 1"),
         (add_one, {"weight": X}, "settings: expected some of .* got 'weight'"),

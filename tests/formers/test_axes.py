@@ -166,8 +166,11 @@ def test_the_default_sizes_are_those_that_a_sharding_divides(rt, devices, ways, 
             r"axes: expected parameters among \['ids', 'mask'\], got 'idz'",
         ),
         ({"axes": ("rows, _",) * 3}, "axes: expected at most 2 entries"),
-        ({"axes": {"ids": "rows"}}, r"axes for argument 0 \(ids\): expected the 2 axes of"),
-        ({"axes": {"ids": "rows, 5"}}, r"axes for argument 0 \(ids\): expected the 2 axes of"),
+        ({"axes": {"ids": "rows"}}, r"argument 0 \(ids\): expected the axes .* got float32\[1,4\]"),
+        (
+            {"axes": {"ids": "rows, 5"}},
+            r"argument 0 \(ids\): expected the axes .* got float32\[1,4\]",
+        ),
         ({"axes": {"ids": ["rows, _"]}}, r"axes for argument 0 \(ids\): expected a prefix"),
         ({"axes": {"ids": "_, tokens"}}, 'axes: expected "rows" once'),
         ({"axes": {"ids": "rows tokens"}}, "axes: expected names"),
@@ -200,8 +203,10 @@ def test_unequal_and_excessive_lengths_fail_only_their_caller(one_slot):
     for _ in range(2):  # Before and after the compile.
         with pytest.raises(pa.InvalidArgument, match=r"\(mask\): expected 4 along 'tokens'"):
             f.submit(X, X[:3])
-        with pytest.raises(pa.InvalidArgument, match=r"expected float32\[at most 4\]"):
-            f.submit(*[np.ones(5, np.float32)] * 2).result(PATIENCE)
+        with pytest.raises(
+            pa.InvalidArgument, match=r"\(ids\): expected at most 4 along axis 'tokens', got 5"
+        ):
+            f.submit(*[np.ones(5, np.float32)] * 2)
         same(f.submit(X[:3], X[:3]).result(PATIENCE), X[:3] ** 2)
 
 
@@ -210,3 +215,11 @@ def test_a_launch_never_consumes_a_shared_array(one_slot):
     table, batching = jnp.asarray(X[None]), pa.Batching((1,), axes={"table": None})
     exe = build(one_slot, function, X[None], table, batching=batching)
     same([exe.submit(X[None], table).result(PATIENCE) for _ in range(2)], [2 * table] * 2)
+
+
+def test_the_calls_that_wait_for_a_compile_share_a_launch(rt, gate):
+    f = rt.jit(lambda x: gate.hold() or x + 1, batching=pa.Batching((8,), vmap=True))
+    futures = [f.submit(float(i)) for i in range(8)]
+    gate.open()
+    assert [future.result(PATIENCE) for future in futures] == list(range(1, 9))
+    assert f.statistics().launches == 1
