@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ _HostArray: TypeAlias = ndarray[Any, Any]
 WORTH_ALIGNING_BYTES = 100_000
 # The system maps fresh pages for a block this large, and that takes longer than the copy.
 _WORTH_REUSING_BYTES = 4 << 20
+# One core cannot use all of the memory's bandwidth.
+_WORTH_HALVING_BYTES = 16 << 20
 # jaxlib lets go of one launch's arguments only during the next.
 _MOST_SPARE = 2
 
@@ -68,5 +71,20 @@ def _copy_into_spare(
     except IndexError:
         block = aligned_empty((size,), np.dtype(np.uint8))
     copy = np.asarray(_Lease(block, spare)).view(value.dtype).reshape(value.shape)
-    copy[...] = value
+    if size < _WORTH_HALVING_BYTES or not value.flags.c_contiguous:
+        copy[...] = value
+    else:
+        _copy_in_halves(copy.reshape(-1), value.reshape(-1))
     return copy
+
+
+def _copy_in_halves(target: _HostArray, source: _HostArray) -> None:
+    half = len(source) // 2
+    helper = threading.Thread(target=np.copyto, args=(target[half:], source[half:]))
+    try:
+        helper.start()
+    except RuntimeError:  # The system has no thread to give.
+        target[...] = source
+        return
+    target[:half] = source[:half]
+    helper.join()

@@ -193,3 +193,9 @@ def test_memory_for_a_large_argument_is_reused_only_when_nothing_reads_it(rt):
     for value, (same_, next_) in kept:
         assert (np.asarray(same_) == value).all()
         assert (np.asarray(next_) == value + 1).all()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_very_large_argument_is_copied_whole(one_slot, order):
+    large = np.arange(2049**2, dtype=np.int32).reshape(2049, 2049, order=order)
+    assert np.array_equal(build(one_slot, jnp.negative, large).submit(large).result(), -large)

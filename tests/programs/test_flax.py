@@ -108,7 +108,8 @@ def test_a_model_that_is_closed_over(one_slot, nnx, model, wrapper):
     with pytest.raises(pa.CompileError, match=r"closes over.*eval mode"):
         build(one_slot, lambda x: function(spare, x), ROWS)
     model.eval()
-    same(build(one_slot, lambda x: function(model, x), ROWS).submit(ROWS).result(), model(ROWS))
+    # Not through nnx.jit, which assigns to the model even now, and so fails under jax.jit too.
+    same(build(one_slot, lambda x: apply(model, x), ROWS).submit(ROWS).result(), model(ROWS))
 
 
 def test_what_says_that_it_drops_updates_is_not_refused(one_slot, nnx, model):
