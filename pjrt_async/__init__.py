@@ -8,6 +8,8 @@ from ._api.function import Function
 from ._api.handle import Caller
 from ._api.health import Health
 from ._api.runtime import Runtime
+from ._api.sequence import Sequence
+from ._api.sequences import Sequences, SequencesStatistics
 from ._assignment import PARTITION_AXIS, REPLICA_AXIS, DeviceAssignment
 from ._batching import Batching
 from ._devices.weights import Weights
@@ -56,6 +58,9 @@ __all__ = [
     "Runtime",
     "RuntimeClosed",
     "RuntimeStatistics",
+    "Sequence",
+    "Sequences",
+    "SequencesStatistics",
     "Timing",
     "Weights",
     "compute_constant",

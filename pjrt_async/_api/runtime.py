@@ -21,6 +21,7 @@ from .._futures import Outcome
 from .._futures.exits import note_interruption
 from .._hosts import Hosts
 from .._options import BuildOptions
+from .._programs.calls import Callee
 from .._programs.files import Location, Where
 from .._programs.sources import SavedBytes
 from .._scheduler import Flow, Scheduler
@@ -31,6 +32,8 @@ from .executable import Executable
 from .function import Function, refuse_keywords, shapes_of
 from .handle import refuse_async
 from .health import Health, health_of
+from .sequences import Sequences
+from .sequences_builder import SequencesBuild, Stepping
 from .settings import Settings
 from .shutdown import GRACE_SECONDS, process
 from .timeline import Timeline
@@ -209,6 +212,39 @@ class Runtime:
         queue.name = checked.name or shapes.callee.name
         self._accounts.register(queue, checked.name is None)
         return Function(shapes, queue, self._site)
+
+    async def compile_sequences(
+        self,
+        start: Callable[..., Any],
+        step: Callable[..., Any],
+        *examples: Any,
+        inputs: Sequence[Any] = (),
+        slots: int = 16,
+        done: Callable[[Any, Any], Any] | None = None,
+        **settings: Any,
+    ) -> Sequences:
+        """Compile two functions that are written for one sequence, to run many in each launch.
+
+        Args:
+            start: From `(weights, *arguments)` to `(state, output or None)`.
+            step: From `(weights, state, *inputs)` to `(state, output)`. The state keeps its
+                structure and types. Without `weights=`, neither function takes weights.
+            examples: Of the arguments of `start`.
+            inputs: Examples of the inputs of `step`.
+            slots: How many states each device, or each of `device_groups`, keeps.
+            done: A JAX function of `(state, output)`, which says when `generate` stops.
+            settings: Those of `compile`. `batching` applies to `start`, with `vmap=True`, and
+                `max_queued` bounds the sequences that wait for a slot.
+        """
+        self._dispatcher.require_open()
+        checked = Settings().changed(settings, self._fleet)
+        stepping = Stepping(step, inputs, slots, done)
+        queue = Queue(checked.name or Callee(step).name, Flow(checked.max_queued))
+        build = SequencesBuild(self._site, start, examples, stepping, checked, queue)
+        version = await build.wait()
+        self._accounts.register(queue, checked.name is None)
+        build.install(version)
+        return Sequences(build, version, queue, self._site)
 
     async def deserialize(self, data: bytes, **settings: Any) -> Executable:
         """Load what `Executable.serialize` wrote. It takes the keyword arguments of `compile`.

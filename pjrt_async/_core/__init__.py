@@ -3,7 +3,7 @@
 from .accounts import Accounts
 from .dispatcher import Dispatcher
 from .inline import Route
-from .job import Job, Terms
+from .job import Job, Rider, Terms
 from .launch import Launch, as_error
 from .variant import FLAT, ON_HOST, TREE, Home, Queue, Variant
 
@@ -17,6 +17,7 @@ __all__ = [
     "Job",
     "Launch",
     "Queue",
+    "Rider",
     "Route",
     "Terms",
     "Variant",

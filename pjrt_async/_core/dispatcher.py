@@ -28,7 +28,7 @@ from .crew import Crew
 from .donations import Claim, Donations
 from .inline import Visit, Visitors
 from .inputs import Input, promised_inputs
-from .job import Job, tell
+from .job import Job, Rider, tell
 from .launch import Launch
 from .workers import Workers
 
@@ -104,6 +104,18 @@ class Dispatcher:
             raise
         return True
 
+    def board(self, rider: Rider) -> bool:
+        """`admit`, if the rider says that it needs no pass. Its former then owes a `review`."""
+        try:
+            with self._lock:
+                if self.closed is not None or not rider.board():
+                    return False
+                self._pending[rider] = None
+        except BaseException as error:
+            self._break_off(error, [])
+            raise
+        return True
+
     def release(self, input_: Input, values: list[Any]) -> Callbacks:
         """One of a job's conditions has been met. `values` replace its promises."""
         return self._pass(self._release, input_, values, keep=True)
@@ -161,6 +173,22 @@ class Dispatcher:
     def tick(self) -> None:
         """Do what has become due with time alone."""
         self._pass(lambda now: self._news.extend(self._patrol.warnings(now)))
+
+    # For a former of riders. All but the first are called under the lock.
+
+    def review(self, change: Callable[[float], None]) -> None:
+        """A pass, in which `change` takes the time."""
+        self._pass(change)
+
+    def end_rider(self, rider: Rider, error: Error | None, now: float) -> None:
+        outcome = "succeeded" if error is None else _COUNTED_AS.get(type(error), "failed")
+        if self.scheduler.cancel(rider, now, outcome):
+            self._end([rider], error, now)
+            rider.leave(now)
+
+    def notify(self, news: Dependent) -> None:
+        """Call it outside the lock."""
+        self._news.append(news)
 
     # Questions.
 
@@ -411,7 +439,9 @@ class Dispatcher:
             if job.bound:
                 return
             error = _error(JobCancelled, job, "was cancelled" + (error and f": {error}"))
-        if self.scheduler.cancel(job, now, _COUNTED_AS.get(type(error), "failed")):
+        if isinstance(job, Rider):
+            self.end_rider(job, error, now)
+        elif self.scheduler.cancel(job, now, _COUNTED_AS.get(type(error), "failed")):
             self._end([job], error, now)
 
     def _end(self, jobs: Sequence[Job], error: Error | None, now: float) -> None:
@@ -455,7 +485,10 @@ class Dispatcher:
             if not expired:
                 break
             for job in expired:  # Each may queue a job that waited for it.
-                self._end([job], _error(DeadlineExceeded, job, _why_late(job)), now)
+                if isinstance(job, Rider):
+                    self.end_rider(job, job.lateness(), now)
+                else:
+                    self._end([job], _error(DeadlineExceeded, job, _why_late(job)), now)
         # A poller's loop may be blocked, even on one of these jobs: nobody may wait for its slot.
         if self.polled is not None and not self._is_quiet():
             self._hand_over(now, self.polled)
@@ -523,6 +556,9 @@ class Dispatcher:
             if not job.bound:
                 why = "was cancelled because the runtime closed"
                 self._cancel(now, job, _error(JobCancelled, job, why))
+        for rider in [job for job in self._pending if isinstance(job, Rider)]:
+            if rider.state is not ENDED:
+                rider.on_close(now)
 
 
 def _queue_full(job: Job) -> QueueFull:
@@ -542,4 +578,4 @@ def _why_late(job: Job) -> str:
 
 
 def _error(kind: type[Error], job: Job, what_happened: str) -> Error:
-    return kind(f"a job of {job.variant.queue.name!r} {what_happened}")
+    return kind(f"{job.noun} of {job.variant.queue.name!r} {what_happened}")

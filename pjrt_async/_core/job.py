@@ -65,6 +65,7 @@ class Job(_scheduler.Job):
     )
     place: Place  # If it has a `loop`.
     result: Any
+    noun = "a job"  # In messages.
 
     def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
         flow, deadline = variant.queue.flow, arrived + terms.timeout if terms.timeout < inf else inf
@@ -150,6 +151,30 @@ class Job(_scheduler.Job):
     def form(self) -> Launch:
         """It has got its slots."""
         raise NotImplementedError
+
+
+class Rider(Job, _scheduler.Rider):
+    """A job that may last for many launches. The dispatcher calls these under its lock."""
+
+    __slots__ = ()
+
+    @property
+    def is_quick(self) -> bool:
+        return False
+
+    def board(self) -> bool:
+        """Accept it without a pass, if that decides nothing."""
+        return False
+
+    def lateness(self) -> Error:
+        """Its deadline has come."""
+        raise NotImplementedError
+
+    def on_close(self, now: float) -> None:
+        """The runtime now waits for it to end."""
+
+    def leave(self, now: float) -> None:
+        """It has been ended from outside."""
 
 
 def no_variant(queue: Queue) -> Variant:

@@ -3,6 +3,7 @@
 from .batches import Batch, Group, Rows
 from .cost import SHORT_SECONDS, UNKNOWN_WORK, Cost
 from .jobs import ENDED, HELD, QUEUED, RUNNING, AnyOf, Flow, Job
+from .riders import Rider, Turn
 from .scheduler import Scheduler
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "Flow",
     "Group",
     "Job",
+    "Rider",
     "Rows",
     "Scheduler",
+    "Turn",
 ]

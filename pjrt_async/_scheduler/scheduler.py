@@ -13,6 +13,7 @@ from .batches import Batch, Group, Rows
 from .cost import Cost
 from .heap import Heap
 from .jobs import ENDED, HELD, OVERDUE, QUEUED, RUNNING, Flow, Job
+from .riders import Rider, Turn
 from .slots import Slots
 
 
@@ -115,6 +116,37 @@ class Scheduler(Slots):
         group.turn = None
         self._review(group, now)
 
+    def start_rider(self, rider: Rider, now: float) -> None:
+        """A held one counts as running from now until it is cancelled."""
+        self._start(rider, now)
+
+    def finish_uncounted(self, rider: Rider) -> None:
+        """A quicker `cancel`, for a held one in a flow whose counts nobody reads."""
+        rider.flow.queued -= 1
+        rider.state = ENDED
+        self._clear_alarm(rider)
+
+    def offer(self, turn: Turn, due: float, now: float) -> None:
+        """Queue a turn, though not before `due`."""
+        if due > now:
+            self._set_alarm(turn, due)
+        else:
+            turn.state = QUEUED
+            self._add(turn, next(self._serial))
+
+    def withdraw(self, turn: Turn) -> None:
+        """One that has not launched."""
+        if turn.state is QUEUED:
+            self._remove(turn)
+        self._clear_alarm(turn)
+        turn.state = ENDED
+
+    def finish_turn(self, turn: Turn, succeeded: bool, now: float) -> None:
+        turn.state = ENDED
+        self.finish(turn, succeeded, now)
+        if len(turn.flow.meter.execute.samples) > MOST_SAMPLES:  # Its riders may never end.
+            turn.flow.meter.fold()
+
     def hurry(self, now: float) -> None:
         """No more calls will come, so no batch waits for any."""
         self._hurried = True
@@ -147,11 +179,23 @@ class Scheduler(Slots):
         job.deadline = inf
         self._clear_alarm(job)
 
+    def set_deadline(self, job: Job, deadline: float) -> None:
+        if deadline == inf:
+            self.lift_deadline(job)
+        elif deadline != job.deadline:
+            job.deadline = deadline
+            self._set_alarm(job, deadline)
+
     def cancel(self, job: Job, now: float, outcome: str = "cancelled") -> bool:
-        """End a job unless it has launched; True if it never will. `outcome` names a counter."""
-        if job.state is not QUEUED and job.state is not HELD:
+        """End a rider, or a job that has not launched. `outcome` names a counter."""
+        if job.state is QUEUED or job.state is HELD:
+            self._drop(job, now)
+        elif job.state is RUNNING and isinstance(job, Rider):
+            job.flow.running -= 1
+            job.state = ENDED
+            self._clear_alarm(job)
+        else:
             return False
-        self._drop(job, now)
         setattr(job.flow, outcome, getattr(job.flow, outcome) + 1)
         _time_job(job, now)
         return True
@@ -195,11 +239,22 @@ class Scheduler(Slots):
             flow.meter.fold()
 
     def advance(self, now: float) -> tuple[list[Job], list[Job]]:
-        """The jobs that launch now, in the order to launch them, and the jobs that expire."""
+        """The jobs that launch now, in the order to launch them, and the jobs that expire.
+
+        If any expire, cancel the riders among them and call this again.
+        """
         launched: list[Job] = []
         expired: list[Job] = []
         if self._deadlines.size:
             while (job := self._deadlines.head()) and job.alarm and job.alarm[0] <= now:
+                if isinstance(job, Turn):
+                    self._clear_alarm(job)
+                    self.offer(job, now, now)
+                    continue
+                if isinstance(job, Rider):
+                    self._clear_alarm(job)
+                    expired.append(job)
+                    continue
                 if job.state is RUNNING:
                     job.cost.note_miss()
                 self._expire(job, now, expired)
@@ -209,8 +264,16 @@ class Scheduler(Slots):
         if self._lone is not None and (job := self._launch_lone(now)) is not None:
             self._start(job, now)
             launched.append(job)
-        while self.waiting and (turn := self._next() or self._next_borrower()) is not None:
-            lane, job, devices = turn
+        while self.waiting and (first := self._next() or self._next_borrower()) is not None:
+            lane, job, devices = first
+            if isinstance(job, Turn):
+                if expired:  # Its riders may be among them.
+                    break
+                job.fill(now)
+                self._occupy(lane, job, devices, now)
+                job.state = RUNNING
+                launched.append(job)
+                continue
             if isinstance(job, Batch):
                 if self._fill(job, now, expired):
                     self._occupy(lane, job, devices, now)

@@ -1,0 +1,162 @@
+"""A `start` and a `step`, compiled for many sequences at once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
+from math import inf
+from time import monotonic
+from typing import Any
+
+from .._core import Queue, Terms
+from .._errors import ExecutableDeleted, InvalidArgument, checked_int, checked_seconds, lets_go
+from .._formers.sequences import Generation, SequencesFormer, Session
+from .._programs import compile_errors
+from .._telemetry.stats import ExecutableStatistics, total
+from .builder import Site
+from .compiles import compiles
+from .handle import without_futures
+from .sequence import Outputs, Sequence
+from .sequences_builder import SequencesBuild
+from .settings import checked_version
+from .version import Version
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SequencesStatistics(ExecutableStatistics):
+    """It counts sequences where an executable counts jobs. Those that are `queued` have no slot.
+
+    Attributes:
+        active: The sequences that have a slot.
+        steps: The steps of all sequences. A launch that steps five counts five.
+    """
+
+    active: int
+    steps: int
+
+
+class Sequences:
+    """Made by `Runtime.compile_sequences`.
+
+    Each sequence takes a slot, in which its state stays on a device. Those that find none wait, and
+    the one with the largest `priority` gets the next. Arguments are checked, and numpy arguments
+    copied, before a call returns. Keywords that are not a call's own are `start`'s.
+    """
+
+    def __init__(self, build: SequencesBuild, version: Version, queue: Queue, site: Site) -> None:
+        self._queue, self._accounts, self._label = queue, site.accounts, version.label
+        self._dispatcher, self._extra_keywords = site.accounts.dispatcher, build.extra_keywords
+        former = SequencesFormer(build.kit, queue, self._dispatcher)
+        self._tally = former.tally
+        self._parts: tuple[SequencesFormer, Version] | None = former, version
+
+    @property
+    def name(self) -> str:
+        return self._queue.name
+
+    @property
+    def version(self) -> str | None:
+        """What the last `version=` of `compile_sequences` or `set_weights` said."""
+        return self._label.text
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._parts is None
+
+    @lets_go
+    def generate(
+        self,
+        *args: Any,
+        limit: int | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        **keywords: Any,
+    ) -> AsyncIterator[Any]:
+        """An async iterator of one sequence's outputs, for a `step` without inputs.
+
+        They are numpy's: that of `start` unless it is None, and then each step's, up to and
+        including the one for which `done` is true, and at most `limit`. The sequence begins at the
+        first read, and `timeout` covers all of it. Closing, dropping or cancelling the iterator
+        frees the slot.
+        """
+        now, (former, _) = monotonic(), self._live()
+        if count := former.kit.inputs.positions:
+            raise InvalidArgument(
+                f"generate() needs a step without inputs, but that of {self.name!r} takes {count}; "
+                "use open()"
+            )
+        most = inf if limit is None else checked_int("limit", limit, least=0)
+        terms, values = _terms(priority, timeout), self._checked(former, args, keywords)
+        former.prepare(generation := Generation(former.variant, values, terms, now, most))
+        return Outputs(generation, former, self._accounts, is_empty=not most)
+
+    @lets_go
+    def open(
+        self,
+        *args: Any,
+        priority: int = 0,
+        timeout: float | None = None,
+        idle_timeout: float | None = None,
+        **keywords: Any,
+    ) -> Sequence:
+        """For `async with`: one sequence, which steps when its caller asks.
+
+        `timeout` covers the wait for a slot, and `start`. A sequence that makes no call for
+        `idle_timeout` seconds loses its slot.
+        """
+        now, (former, _) = monotonic(), self._live()
+        idle = inf if idle_timeout is None else checked_seconds("idle_timeout", idle_timeout)
+        terms, values = _terms(priority, timeout), self._checked(former, args, keywords)
+        former.prepare(session := Session(former.variant, values, terms, now, idle))
+        return Sequence(session, former, self._accounts)
+
+    def statistics(self) -> SequencesStatistics:
+        def read() -> SequencesStatistics:
+            counts = total([self._queue.flow])
+            return SequencesStatistics(
+                **vars(counts), active=counts.running, steps=self._tally.steps
+            )
+
+        return self._dispatcher.at_rest(read)
+
+    async def set_weights(self, tree: Any, *, version: str | None = None) -> None:
+        """As for an executable. A running sequence keeps its state, and its next step sees them."""
+        weights, version = self._live()[1].weights, checked_version(version)
+        if weights is None:
+            raise InvalidArgument(f"set_weights() needs weights=, but {self.name!r} was given none")
+        if weights.process_groups():
+            raise InvalidArgument(
+                f"set_weights(): {self.name!r} shares its weights with an executable on several "
+                "processes, which must swap them together; call it on that one"
+            )
+        serial = next(weights.serials)
+        snapshot = weights.next_snapshot(await without_futures(tree), serial)
+
+        def swap() -> None:
+            with compile_errors():
+                weights.swap(snapshot, version)
+
+        await compiles.run(swap, takes_turn=False)
+
+    def delete(self) -> None:
+        """Refuse new sequences, and free the programs and slots once the others have ended."""
+        self._parts = None
+
+    def __repr__(self) -> str:
+        return f"<Sequences {self.name!r}{', deleted' * self.is_deleted}>"
+
+    def _live(self) -> tuple[SequencesFormer, Version]:
+        if (parts := self._parts) is None:
+            raise ExecutableDeleted(f"the sequences {self.name!r} have been deleted")
+        self._dispatcher.require_open()
+        return parts
+
+    def _checked(
+        self, former: SequencesFormer, args: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> list[Any]:
+        return former.kit.arguments.check(args, {**keywords, **self._extra_keywords})
+
+
+def _terms(priority: Any, timeout: Any) -> Terms:
+    seconds = inf if timeout is None else checked_seconds("timeout", timeout)
+    return Terms(checked_int("priority", priority), seconds)

@@ -1,0 +1,7 @@
+"""Sequences: callers who keep a state on a device, and step it in launches that they share."""
+
+from .former import SequencesFormer
+from .jobs import Generation, Sequence, Session, StepCall
+from .kit import Kit
+
+__all__ = ["Generation", "Kit", "Sequence", "SequencesFormer", "Session", "StepCall"]

@@ -1,0 +1,279 @@
+"""One caller's sequence, and one call of its `step`.
+
+A sequence is held until it gets a slot, and then counts as running until it ends. Methods that
+take `now` are called under the dispatcher's lock.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from ..._core import Rider, Terms, Variant
+from ..._errors import DeadlineExceeded, Error, JobCancelled
+from ..._futures import Callbacks, Outcome
+from ..._loops import Loop, Place
+from ..._scheduler import ENDED, RUNNING, Scheduler
+from ..._scheduler.heap import Entry
+from ..rows import Bucket
+
+if TYPE_CHECKING:
+    from .former import Pool, SequencesFormer
+
+# How long a closing runtime waits for a reader who has fallen behind.
+_GRACE_SECONDS = 1.0
+NO_OUTPUT: Any = object()
+
+
+class Sequence(Rider):
+    """Owns the outputs that its caller has not read, and the tasks that wait for one."""
+
+    noun = "a sequence"
+    # Of its `start`: it may share a program with those whose `mates` are the same.
+    mates: Hashable
+    bucket: Bucket
+    lengths: tuple[int, ...]
+    slot: int
+
+    def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
+        super().__init__(variant, values, terms, arrived)
+        self.ended: Outcome[None] = Outcome()
+        self.outcomes = (self.ended,)
+        self.former: SequencesFormer | None = None  # Until it ends.
+        self.pool: Pool | None = None  # While it has a slot.
+        self.in_line: Entry | None = None  # While it waits for one.
+        self.is_announced = False  # Whether its caller's loop will have the former look at it.
+        self.unread: collections.deque[Any] = collections.deque()
+        self.readers: collections.deque[tuple[Loop, Place]] = collections.deque()
+        self.is_dropped = False  # By its caller, whose loop is yet to end it.
+        self.steps = 0
+        self.last_output = inf  # When it came.
+
+    def settle(self) -> Callbacks:
+        return self.ended.settle(None, self.error) + wake([self])
+
+    def enqueue(self, scheduler: Scheduler, now: float) -> None:
+        assert self.former is not None
+        self.former.line_up(self, now)
+
+    def lateness(self) -> Error:
+        return DeadlineExceeded(f"{self.title} did not finish within its timeout")
+
+    def leave(self, now: float) -> None:
+        former, self.former = self.former, None
+        assert former is not None
+        former.remove(self, now)
+        self.forget_its_start()
+
+    def forget_its_start(self) -> None:
+        vars(self).pop("mates", None)
+        vars(self).pop("bucket", None)
+
+    @property
+    def title(self) -> str:
+        return f"a sequence of {self.variant.queue.name!r}"
+
+    def next_call(self) -> StepCall | None:
+        """What its next step is for, when that launches."""
+        return None
+
+    def on_start(self, first: Any, is_done: bool, now: float) -> None:
+        raise NotImplementedError
+
+    def on_step(self, output: Any, is_done: bool, now: float) -> None:
+        raise NotImplementedError
+
+    def _end_at_close(self, now: float) -> None:
+        assert self.former is not None
+        error = JobCancelled(f"{self.title} was cancelled because the runtime closed")
+        self.former.dispatcher.end_rider(self, error, now)
+
+
+class Generation(Sequence):
+    """It is always ready, unless its reader has fallen behind."""
+
+    def __init__(
+        self, variant: Variant, values: list[Any], terms: Terms, arrived: float, limit: float
+    ) -> None:
+        super().__init__(variant, values, terms, arrived)
+        self.is_paused = False
+        self._left, self._own_deadline = limit, self.deadline
+
+    def on_start(self, first: Any, is_done: bool, now: float) -> None:
+        if first is NO_OUTPUT:
+            self._go_on(now)
+        else:
+            self.on_step(first, is_done, now)
+
+    def on_step(self, output: Any, is_done: bool, now: float) -> None:
+        assert self.former is not None
+        self.unread.append(output)
+        self._left -= 1
+        if is_done or not self._left:
+            self.former.dispatcher.end_rider(self, None, now)
+        else:
+            self._go_on(now)
+
+    def resume(self, now: float) -> None:
+        if self.is_paused and self.former is not None and self.pool is not None:
+            self.former.scheduler.set_deadline(self, self._own_deadline)
+            self._go_on(now)
+            self.former.review(self.pool, now)
+
+    def on_close(self, now: float) -> None:
+        assert self.former is not None
+        is_endless = self._left == self._own_deadline == inf and not self.former.kit.has_done
+        if is_endless or self.is_dropped:
+            self._end_at_close(now)
+        elif self.is_paused:
+            self.former.scheduler.bring_forward(self, now + _GRACE_SECONDS)
+        elif self.pool is not None:
+            self.former.review(self.pool, now)
+
+    def lateness(self) -> Error:
+        if self.deadline < self._own_deadline:
+            return JobCancelled(
+                f"{self.title} was cancelled: the runtime closed, and nobody read it"
+            )
+        return super().lateness()
+
+    def _go_on(self, now: float) -> None:
+        former, pool = self.former, self.pool
+        assert former is not None and pool is not None  # noqa: PT018
+        self.is_paused = True  # First: its reader takes an output, and then looks at this.
+        if len(self.unread) < former.kit.most_unread:
+            self.is_paused = False
+            pool.ready[self] = None
+        elif former.dispatcher.closed is not None:
+            former.scheduler.bring_forward(self, now + _GRACE_SECONDS)
+
+
+class Session(Sequence):
+    """It is ready when its caller has asked for a step. `unread` gets only its first output."""
+
+    def __init__(
+        self, variant: Variant, values: list[Any], terms: Terms, arrived: float, idle: float
+    ) -> None:
+        super().__init__(variant, values, terms, arrived)
+        self.calls: collections.deque[StepCall] = collections.deque()
+        self.idle_timeout = idle
+        self.is_open = self.is_stepping = False
+
+    def on_start(self, first: Any, is_done: bool, now: float) -> None:
+        assert self.former is not None
+        self.is_open = True
+        self.former.scheduler.lift_deadline(self)
+        self.unread.append(None if first is NO_OUTPUT else first)
+        self.go_on(now)
+
+    def next_call(self) -> StepCall:
+        call = self.calls[0]
+        self.is_stepping = True
+        return call
+
+    def on_step(self, output: Any, is_done: bool, now: float) -> None:
+        """Its launch answers the call."""
+        self.is_stepping = False
+        self.go_on(now)
+
+    def go_on(self, now: float) -> None:
+        former, pool = self.former, self.pool
+        if former is None or pool is None or self.is_stepping:
+            return
+        if self.calls and self.calls[0].has_inputs:
+            pool.ready[self] = None
+            return
+        pool.ready.pop(self, None)
+        if self.calls:
+            return
+        if former.dispatcher.closed is not None:
+            self._end_at_close(now)
+        elif self.idle_timeout < inf:
+            former.scheduler.set_deadline(self, now + self.idle_timeout)
+
+    def on_close(self, now: float) -> None:
+        if self.is_open:
+            self.go_on(now)
+        if self.former is not None and self.pool is not None:
+            self.former.review(self.pool, now)
+
+    def lateness(self) -> Error:
+        if not self.is_open:
+            return DeadlineExceeded(f"{self.title} did not open within its timeout")
+        return DeadlineExceeded(
+            f"{self.title} lost its slot: it made no call for idle_timeout={self.idle_timeout:g}"
+        )
+
+    def leave(self, now: float) -> None:
+        assert self.former is not None
+        dispatcher = self.former.dispatcher
+        super().leave(now)
+        while self.calls:
+            dispatcher.end_rider(self.calls.popleft(), self.refusal(), now)
+
+    def refusal(self) -> Error:
+        """For a step, once it has ended."""
+        return self.error or JobCancelled(f"{self.title} takes no step after its block was left")
+
+
+class StepCall(Rider):
+    """It is counted nowhere: its variant has a queue of its own."""
+
+    __slots__ = ("former", "has_inputs", "is_launched", "is_on_host", "session")
+    noun = "a step"
+    session: Session
+    former: SequencesFormer
+    has_inputs: bool
+    is_launched: bool
+    is_on_host: bool  # Whether all its inputs are numpy's.
+
+    def board(self) -> bool:
+        session = self.session
+        if session.state is not RUNNING:
+            return False
+        self.has_inputs = True
+        self.flow.queued += 1  # As `admit` would.
+        self.on_admission()
+        session.go_on(self.arrived)
+        return True
+
+    def on_admission(self) -> None:
+        if (session := self.session).state is not ENDED:
+            session.calls.append(self)
+            if session.alarm is not None:
+                self.former.scheduler.lift_deadline(session)
+
+    def enqueue(self, scheduler: Scheduler, now: float) -> None:
+        session, self.has_inputs = self.session, True
+        if session.pool is None:
+            self.former.dispatcher.end_rider(self, session.refusal(), now)
+            return
+        session.go_on(now)
+        if self.inputs:  # Otherwise its caller's loop sees to that, at the end of its turn.
+            self.former.review(session.pool, now)
+
+    def lateness(self) -> Error:
+        what = "was taken, but did not finish" if self.is_launched else "was not taken"
+        return DeadlineExceeded(f"a step of {self.variant.queue.name!r} {what} within its timeout")
+
+    def leave(self, now: float) -> None:
+        if (pool := (session := self.session).pool) is not None and self in session.calls:
+            session.calls.remove(self)
+            session.go_on(now)
+            self.former.review(pool, now)
+
+
+def wake(sequences: list[Sequence]) -> Callbacks:
+    """Loops are woken last: that releases the GIL, and they would go on with only a few tasks."""
+    loops: dict[Loop, None] = {}
+    for sequence in sequences:
+        while sequence.readers:
+            try:
+                loop, place = sequence.readers.popleft()
+            except IndexError:  # Another thread has news for it too.
+                break
+            loop.places.append(place)
+            loops[loop] = None
+    return [callback for loop in loops for callback in loop.arm()]

@@ -1,0 +1,294 @@
+"""A pool's launches: one starts sequences, and the other steps all that are ready.
+
+Each may run several programs. One that fails takes only its own sequences along.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray
+
+from ..._core import Launch, Variant, as_error
+from ..._core.launch import Endings
+from ..._errors import Error, InvalidArgument
+from ..._pjrt import arrays
+from ..._pjrt.arrays import Array, download
+from ..._scheduler import ENDED, Scheduler, Turn
+from ..._telemetry.meters import LaunchRecord
+from ..columns import Column, SharedColumn
+from .jobs import NO_OUTPUT, Sequence, Session, StepCall, wake
+
+if TYPE_CHECKING:
+    from .former import Pool, SequencesFormer
+
+
+class _PoolLaunch(Launch):
+    """It is made under the lock, and takes all that it needs of the pool's books then."""
+
+    seat: Turn
+    jobs: list[Sequence]
+
+    def __init__(
+        self,
+        turn: Turn,
+        former: SequencesFormer,
+        pool: Pool,
+        jobs: list[Sequence],
+        variant: Variant,
+    ) -> None:
+        super().__init__(turn, jobs, variant)
+        self._former, self._kit, self._pool = former, former.kit, pool
+        self._live = dict(pool.started)
+        self._results: dict[Sequence, tuple[Any, bool]] = {}  # An output, and whether it is done.
+        self._errors: dict[Sequence, Error] = {}
+        self._size = 0  # With filler.
+        self._snapshot: Any = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.jobs)
+
+    def record(self, now: float) -> LaunchRecord:
+        return super().record(now)._replace(rows=self.rows, size=max(self._size, self.rows))
+
+    def conclude(self, scheduler: Scheduler, now: float) -> Endings:
+        former, pool = self._former, self._pool
+        self.error = self.error or next(iter(self._errors.values()), None)
+        for sequence, error in self._errors.items():
+            former.dispatcher.end_rider(sequence, error, now)
+        endings = self._deliver(now)
+        if readers := [sequence for sequence in self.jobs if sequence.unread]:
+            former.dispatcher.notify(functools.partial(wake, readers))
+        scheduler.finish_turn(self.seat, self.succeeded, now)
+        pool.turn = None
+        former.review(pool, now)
+        return endings
+
+    def _start(self) -> list[Array]:
+        """It waits for each program, since the next may depend on how that one ends."""
+        if (weights := self.variant.weights) is not None:
+            self._snapshot = weights.current
+        try:
+            self._run()
+        except Exception as error:
+            self._fail([each for each in self.jobs if each not in self._results], error)
+        return []
+
+    def _distribute(self) -> None:
+        pass
+
+    def _launch(self, variant: Variant, values: list[Any]) -> list[Array]:
+        launcher = variant.launchers[self._pool.devices]
+        weights = [] if variant.weights is None else self._snapshot.installed[launcher]
+        return launcher.run(weights, values, True)
+
+    def _fail(self, sequences: Iterable[Sequence], cause: Exception) -> None:
+        error, live = as_error(cause), self._live
+        self._errors.update(dict.fromkeys(sequences, error))
+        for slot in self._pool.states.recover(live):
+            self._errors.setdefault(live[slot], error)
+        self._live = {slot: each for slot, each in live.items() if each not in self._errors}
+
+    def _run(self) -> None:
+        raise NotImplementedError
+
+    def _deliver(self, now: float) -> Endings:
+        raise NotImplementedError
+
+
+class StartLaunch(_PoolLaunch):
+    def __init__(self, turn: Turn, former: SequencesFormer, pool: Pool) -> None:
+        most = former.kit.start_sizes[-1]
+        jobs = heapq.nsmallest(most, pool.starting, key=lambda each: -each.priority)
+        self._groups: dict[Hashable, list[Sequence]] = {}
+        for sequence in jobs:
+            del pool.starting[sequence]
+            self._groups.setdefault(sequence.mates, []).append(sequence)
+        # A sequence forgets these when it ends, which may be at any time.
+        self._values = {sequence: sequence.values for sequence in jobs}
+        self._buckets = {sequence: sequence.bucket for sequence in jobs}
+        variants = [
+            group[0].bucket.variants[size]
+            for group in self._groups.values()
+            for _, size in former.kit.start_pieces(len(group))
+        ]
+        super().__init__(turn, former, pool, jobs, max(variants, key=lambda v: v.cost.nbytes))
+
+    def mark_outcomes(self) -> None:
+        for sequence in self.jobs:
+            sequence.ended.launched = self.variant.mark(
+                sequence.arrived, self.seat.launched, self.seat.devices, self.rows
+            )
+
+    def _run(self) -> None:
+        for group in self._groups.values():
+            sound = [sequence for sequence in group if self._fetch(sequence)]
+            for piece, size in _cut(sound, self._kit.start_pieces(len(sound))):
+                self._start_piece(piece, size)
+
+    def _fetch(self, sequence: Sequence) -> bool:
+        bucket = self._buckets[sequence]
+        try:
+            self._values[sequence] = _on_host(self._values[sequence], bucket.arguments)
+        except Exception as error:
+            self._errors[sequence] = as_error(error)
+        return sequence not in self._errors and sequence.state is not ENDED
+
+    def _start_piece(self, piece: list[Sequence], size: int) -> None:
+        kit, bucket = self._kit, self._buckets[piece[0]]
+        self._size += size
+        try:
+            table = zip(*map(self._values.__getitem__, piece), strict=True)
+            values = [
+                column.joined(parts, len(piece), size, 1, bucket.repeats)
+                for column, parts in zip(bucket.arguments, table, strict=True)
+            ]
+            outputs = self._launch(bucket.variants[size], values)
+            ends = self._launch(kit.judges[size], outputs) if kit.judges else []
+            arrays.block_until_ready([*outputs, *ends])  # Before the pool can catch a failure.
+        except Exception as error:
+            if len(piece) == 1 or kit.start_has_effects:
+                self._errors.update(dict.fromkeys(piece, as_error(error)))
+            else:  # One caller's argument may be the cause.
+                for sequence in piece:
+                    self._start_piece([sequence], kit.start_sizes[0])
+            return
+        count = len(kit.state)
+        try:
+            slots = [*(sequence.slot for sequence in piece), *[None] * (size - len(piece))]
+            self._pool.states.add(outputs[:count], slots, self._live)
+            self._live.update({sequence.slot: sequence for sequence in piece})
+            hosts = _fetched([*outputs[count:], *ends])
+        except Exception as error:
+            self._fail(piece, error)
+            return
+        is_done = hosts.pop().tolist() if ends else [False] * size
+        for row, sequence in enumerate(piece):
+            first = NO_OUTPUT
+            if kit.present_first is not None:
+                leaves = [host[row, ...] for host in hosts]
+                if bucket.shapes_for is not None:
+                    pairs = zip(leaves, bucket.shapes_for(sequence.lengths)[count:], strict=True)
+                    leaves = [leaf[tuple(map(slice, shape)) or ...] for leaf, shape in pairs]
+                first = kit.present_first([leaf.copy() for leaf in leaves])
+            self._results[sequence] = first, is_done[row]
+
+    def _deliver(self, now: float) -> Endings:
+        for sequence, (first, is_done) in self._results.items():
+            if sequence.state is not ENDED:
+                self._pool.started[sequence.slot] = sequence
+                sequence.values = []
+                sequence.forget_its_start()
+                sequence.on_start(first, is_done, now)
+        return ()
+
+
+class StepLaunch(_PoolLaunch):
+    def __init__(self, turn: Turn, former: SequencesFormer, pool: Pool) -> None:
+        jobs, pool.ready = list(pool.ready), {}
+        self._calls: dict[Sequence, StepCall] = {}
+        self._values: dict[int, list[Any]] = {}  # By slot. A call forgets its own when it ends.
+        for sequence in jobs:
+            if (call := sequence.next_call()) is not None:
+                self._calls[sequence], self._values[sequence.slot] = call, call.values
+                call.is_launched = True
+        self._refused: dict[Sequence, Error] = {}  # Their calls fail, and their states stay.
+        self._pieces = list(former.kit.step_pieces(len(jobs)))
+        super().__init__(turn, former, pool, jobs, former.kit.steps[self._pieces[0][1]])
+
+    def mark_outcomes(self) -> None:
+        pass
+
+    def record(self, now: float) -> LaunchRecord:
+        return super().record(now)._replace(arrivals=[c.arrived for c in self._calls.values()])
+
+    def _run(self) -> None:
+        for sequence, call in self._calls.items():
+            if not call.is_on_host:
+                try:
+                    self._values[sequence.slot] = _on_host(
+                        self._values[sequence.slot], self._kit.columns
+                    )
+                except Exception as error:
+                    self._refused[sequence] = as_error(error)
+        jobs = self.jobs
+        if self._refused:
+            jobs = [sequence for sequence in jobs if sequence not in self._refused]
+            self._pieces = list(self._kit.step_pieces(len(jobs)))
+        for piece, size in _cut(jobs, self._pieces):
+            if self._errors:  # An earlier piece may have taken some of these along.
+                piece = [sequence for sequence in piece if sequence not in self._errors]
+            try:
+                if piece:
+                    self._step_piece(piece, size)
+            except Exception as error:
+                self._fail(piece, error)
+
+    def _step_piece(self, piece: list[Sequence], size: int) -> None:
+        kit, states, count = self._kit, self._pool.states, len(self._kit.state)
+        self._size += size
+        block, (sources, rows) = states.arrange([each.slot for each in piece], size, self._live)
+        values = block
+        if kit.columns:
+            table = zip(*map(self._values.__getitem__, sources), strict=True)
+            values = block + [
+                column.joined(parts, size, size, 1, True)
+                for column, parts in zip(kit.columns, table, strict=True)
+            ]
+        outputs = self._launch(kit.steps[size], values)
+        states.update(outputs[:count])
+        hosts = kit.packing.unpack(_fetched(outputs[count:]))
+        arrays.block_until_ready(outputs)
+        is_done = hosts.pop().tolist() if kit.has_done else [False] * size
+        for sequence in piece:
+            row = rows[sequence.slot]
+            leaves = [host[row, ...].copy() for host in hosts]
+            self._results[sequence] = kit.present(leaves), is_done[row]
+
+    def _deliver(self, now: float) -> Endings:
+        former, answered = self._former, []
+        former.tally.steps += len(self._results)
+        for sequence, error in self._refused.items():
+            assert isinstance(sequence, Session)
+            sequence.is_stepping = False
+            former.dispatcher.end_rider(self._calls[sequence], error, now)
+            sequence.go_on(now)
+        for sequence, (output, is_done) in self._results.items():
+            if sequence.state is ENDED:
+                continue
+            if (call := self._calls.get(sequence)) is not None and call.state is not ENDED:
+                call.result = output
+                call.session.calls.popleft()
+                former.scheduler.finish_uncounted(call)
+                answered.append(call)
+            sequence.steps += 1
+            sequence.on_step(output, is_done, now)
+        return ((answered, None),)
+
+
+def _cut(
+    sequences: list[Sequence], pieces: Iterable[tuple[int, int]]
+) -> Iterator[tuple[list[Sequence], int]]:
+    start = 0
+    for rows, size in pieces:
+        yield sequences[start : (start := start + rows)], size
+
+
+def _on_host(values: list[Any], columns: Iterable[Column | SharedColumn]) -> list[Any]:
+    if arrays.any_deleted(values):
+        raise InvalidArgument("an argument was deleted or donated before its launch")
+    return [
+        np.array(download(value)) if type(value) is not ndarray and type(c) is Column else value
+        for value, c in zip(values, columns, strict=True)
+    ]
+
+
+def _fetched(outputs: list[Array]) -> list[ndarray[Any, Any]]:
+    for output in outputs[1:]:
+        output.copy_to_host_async()
+    return list(map(download, outputs))
