@@ -175,6 +175,17 @@ async def global_arrays(rt, me):
     agrees(await read, summed(ROWS))
     with pytest.raises(pa.InvalidArgument, match="batching"):
         await rt.compile(add_one, ROWS, options=FOUR, batching=pa.Batching(sizes=(4,)))
+    with pytest.raises(pa.InvalidArgument, match=r"replace\(\) needs devices of one process"):
+        await exe.replace(total)
+    with pytest.raises(pa.InvalidArgument, match=r"replace\(\) needs devices of one process"):
+        await local.replace(total, X, options=FOUR)
+    with pytest.raises(pa.InvalidArgument, match=r"jit\(\) needs devices of one process"):
+        await rt.jit(total, options=FOUR)(ROWS)
+    with pytest.raises(pa.InvalidArgument, match="device_groups: expected devices of this process"):
+        await rt.compile(add_one, X, device_groups=[[device] for device in jax.devices()])
+    named = await rt.compile(lambda *, x: total(x), keywords={"x": X}, options=FOUR)
+    agrees(await named(x=ROWS), summed(ROWS))
+    agrees(await named(x=exe.put(ROWS)[0]), summed(ROWS))
 
     pa.prometheus.register(rt, registry := prometheus_client.CollectorRegistry())
     labels = {"executable": step.name, "process": str(me)}
