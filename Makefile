@@ -76,7 +76,7 @@ $(VENV)/.installed-%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
-# uv, because pip can neither choose the lowest versions nor leave a dependency out.
+# uv, because pip cannot choose the lowest versions.
 UV_INSTALL = $(@D)/bin/python -m pip install --quiet uv && \
   $(@D)/bin/uv pip install --quiet --python $(@D)
 
@@ -93,9 +93,8 @@ UV_INSTALL = $(@D)/bin/python -m pip install --quiet uv && \
 	$(UV_INSTALL) --resolution lowest-direct --editable '.[test]'
 	touch $@
 
-# safetensors has no wheel for it, and only the command line imports that.
+# Only a pre-release of safetensors has a wheel for it.
 .venv-3.14t/.ready: pyproject.toml
 	"$$(.ci/python 3.14t)" -m venv $(@D)
-	echo safetensors > $(@D)/excluded.txt
-	$(UV_INSTALL) --excludes $(@D)/excluded.txt --editable . pytest pytest-timeout trio uvloop
+	$(UV_INSTALL) --only-binary safetensors --editable . pytest pytest-timeout trio uvloop
 	touch $@

@@ -8,6 +8,7 @@ import subprocess
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import jax
+import numpy.testing  # noqa: F401  (In numpy 2.0 it starts a process, which a quick test may not.)
 import pytest
 from hardware import Hardware
 from support import SLOW_STEP, Gate
