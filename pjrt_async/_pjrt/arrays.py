@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
@@ -103,6 +103,16 @@ def upload(
             return _device_put(aval, sharding, shards, devices, True, False, _ZERO_COPY, True)
 
 
+def start_downloads(outputs: Sequence[Array]) -> None:
+    """Queue the copies behind the program, so that `download` finds them done or under way."""
+    for output in outputs:
+        try:
+            platforms.ask(output, "copy_to_host_async")
+        except jax.errors.JaxRuntimeError:  # If the program has failed, waiting for it says so.
+            with _unguarded(), contextlib.suppress(jax.errors.JaxRuntimeError):
+                output.copy_to_host_async()
+
+
 def download(array: Array) -> np.ndarray[Any, Any]:
     """It may be a view of the device's buffer."""
     try:
@@ -112,7 +122,7 @@ def download(array: Array) -> np.ndarray[Any, Any]:
             return np.asarray(array)
 
 
-def _unguarded() -> AbstractContextManager[None]:
+def _unguarded() -> contextlib.AbstractContextManager[None]:
     """JAX's guard is for transfers that nobody meant. Ours are what the caller asked for."""
     return jax.transfer_guard("allow")
 

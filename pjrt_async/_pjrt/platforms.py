@@ -21,6 +21,8 @@ class Platform:
 
     # Its buffers are the host's memory, so numpy reads them without a copy.
     shares_host_memory: bool = False
+    # The most bytes of results that an event loop may copy into numpy arrays itself.
+    quick_fetch_bytes: int = 0
     # A launch costs only what the program computes. Elsewhere the first one loads kernels and
     # starts libraries, and a loop or a branch is driven from the launching thread.
     cost_bounds_a_launch: bool = False
@@ -36,6 +38,7 @@ class Platform:
 
 CPU = Platform(
     shares_host_memory=True,
+    quick_fetch_bytes=256 << 10,
     cost_bounds_a_launch=True,
     moves_executables=True,
     ignores_unit_axes=True,
@@ -48,6 +51,7 @@ CPU = Platform(
     ),
 )
 GPU = Platform(
+    quick_fetch_bytes=64 << 10,
     moves_executables=True,
     # Not cuSOLVER's iterative methods, which wait for the device, nor anybody's own kernels.
     bounded_calls=re.compile(

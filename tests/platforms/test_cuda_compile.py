@@ -15,7 +15,7 @@ from pjrt_async._pjrt import compiler, platforms
 from pjrt_async._pjrt.executables import Loaded, has_side_effects
 from pjrt_async._pjrt.serialized import Serialized
 from pjrt_async._programs import helpers
-from pjrt_async._programs.single import build
+from pjrt_async._programs.single import Examples, traced
 from pjrt_async._programs.sources import opened
 
 pytest.importorskip("jax_cuda12_plugin", reason="`make test-plugins` installs the CUDA plugin")
@@ -76,7 +76,9 @@ def compiled(cards, monkeypatch):
         if shapes:
             here = jax.NamedSharding(jax.sharding.Mesh(cards[:1], "card"), P())
             shapes = [jax.ShapeDtypeStruct(shape, np.float32, sharding=here) for shape in shapes]
-        return build(*opened(program), shapes, pa.BuildOptions(**options), Fleet(cards))
+        return traced(
+            *opened(program), Examples(shapes), pa.BuildOptions(**options), Fleet(cards)
+        )()
 
     return compile_
 
