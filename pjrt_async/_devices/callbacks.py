@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,7 +34,7 @@ class CallbackGuard:
         self.loaded = dataclasses.replace(loaded, host_callbacks=guarded).reloaded()
         self._lock = threading.Lock()  # A callback cannot tell which launch it is part of.
         self._error: BaseException | None = None
-        self._zeros_left = 0
+        self._zeros = itertools.count()  # Each device's thread counts, and `next` is atomic.
 
     @classmethod
     def of(cls, loaded: Loaded) -> CallbackGuard | None:
@@ -49,7 +50,7 @@ class CallbackGuard:
     def run(self, launch: Callable[[], T]) -> T:
         """`launch` gives arrays, or lists of them. This returns when they are ready."""
         with self._lock:
-            self._zeros_left = _MOST_ZEROS
+            self._zeros = itertools.count()
             try:
                 arrays.block_until_ready(jax.tree.leaves(outputs := launch()))
             finally:
@@ -64,7 +65,6 @@ class CallbackGuard:
                 return callback(*args)
             except BaseException as error:
                 self._error = self._error or error
-        self._zeros_left -= 1
-        if self._zeros_left < 0:
+        if next(self._zeros) >= _MOST_ZEROS:
             raise self._error.with_traceback(None)
         return tracing.zeros_for(callback, args)

@@ -651,7 +651,8 @@ def test_an_argument_s_finalizer_may_wait_for_a_job(one_slot, gated, gate):
     gated.submit(x)
     del x
     gate.open()
-    assert done.wait(PATIENCE)
+    # Without the GIL, the thread that made an object frees it, and so must not sleep throughout.
+    assert any(done.wait(0.01) for _ in range(100 * PATIENCE))
     same(results, [X])
 
 
