@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from .._assignment import Device, DeviceAssignment, in_rows
+from .._pjrt import platforms
 from .._programs import compile_errors
 from .._programs.saved import save
 from .handle import Handle
 from .version import Version
+
+T = TypeVar("T")
 
 
 class Description(Handle[Version]):
@@ -75,17 +78,18 @@ class Description(Handle[Version]):
 
     def hlo_modules(self) -> list[Any]:
         """jaxlib's `HloModule`s, after optimisation, of every batch shape."""
-        return [
-            m for p in self._live().family.programs.values() for m in p.loaded.native.hlo_modules()
-        ]
+        every = (program.loaded.hlo_modules() for program in self._live().family.programs.values())
+        return [m for each in every for m in self._given(each, "HLO modules", "hlo_modules()")]
 
     def cost_analysis(self) -> dict[str, float]:
         """XLA's estimates for one device, such as `"flops"` and `"bytes accessed"`."""
-        return self._live().family.largest.loaded.cost()
+        cost = self._live().family.largest.loaded.cost_analysis()
+        return self._given(cost, "estimates of cost", "cost_analysis()")
 
     def memory_analysis(self) -> Any:
         """jaxlib's `CompiledMemoryStats` for one device, as `jax.stages.Compiled` gives it."""
-        return self._live().family.largest.loaded.native.get_compiled_memory_stats()
+        stats = self._live().family.largest.loaded.memory_analysis()
+        return self._given(stats, "memory statistics", "memory_analysis()")
 
     def serialize(self) -> bytes:
         """The executable as bytes for `Runtime.deserialize`. This blocks while it writes them."""
@@ -95,3 +99,8 @@ class Description(Handle[Version]):
 
     def __repr__(self) -> str:
         return f"<Executable {self.name!r} {self.device_assignment or 'portable'}>"
+
+    def _given(self, answer: T | None, feature: str, user: str) -> T:
+        if answer is None:
+            raise platforms.lacks(self._fleet.devices[0], feature, user)
+        return answer

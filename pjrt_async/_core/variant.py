@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -68,8 +69,11 @@ class Variant:
         self.donated = [parameter.donated for parameter in self.parameters]
         self.donates = any(self.donated)
         self.has_ordered_effects = program.num_tokens > 0
-        first, *others = program.loaded.devices
-        self.is_on_host = first.platform == "cpu" and not others  # numpy can view its outputs.
+        platform, others = program.loaded.platform, program.loaded.devices[1:]
+        self.has_own_memory = not platform.shares_host_memory
+        self.is_on_host = not (self.has_own_memory or others)  # numpy can view its outputs.
+        result_bytes = sum(math.prod(t.shape) * t.dtype.itemsize for t in program.results)
+        self.is_quick_to_fetch = result_bytes <= platform.quick_fetch_bytes
         # Collectives need one order on all devices, and a side effect can tell the order.
         self.keeps_order = bool(others) or not self.speed.is_pure
 

@@ -16,8 +16,8 @@ from numpy import ndarray
 
 from .._assignment import addressable
 from .._errors import InvalidArgument
-from .._pjrt import arrays, unreduced
-from .._pjrt.arrays import Array, Shape, is_ready, layout_of, upload
+from .._pjrt import arrays, platforms, unreduced
+from .._pjrt.arrays import Array, Shape, has_layout, is_ready, upload
 from .._pjrt.dispatch import Inputs, accelerated
 from .._pjrt.executables import Loaded
 from .._programs import Parameter, Program, Tensor, helpers
@@ -78,7 +78,7 @@ class _Inlet:
             return False
         if not (self._lies_right(value) or self._is_a_plain_copy(value)):
             return False
-        return self._layout is None or layout_of(value) == self._layout
+        return has_layout(value, self._layout)
 
     def _is_a_plain_copy(self, value: Array) -> bool:
         """From one device to another, which jaxlib's dispatcher can make by itself."""
@@ -111,7 +111,7 @@ class _Inlet:
                     f"{value.sharding.spec}; reduce it with jax.reshard"
                 )
             value = arrays.move(value, self.sharding)
-        if self._layout is not None and layout_of(value) != self._layout:
+        if not has_layout(value, self._layout):
             value = arrays.with_layout(value, self._layout)
         return value
 
@@ -125,7 +125,7 @@ class _Inlet:
         # A copy if donated: the caller gave one array, and may give it again.
         shards = arrays.shards_of(arrays.move(value, one, copy=self._donated))
         shape = whole.shard_shape(self._aval.shape)
-        if shape[0] > 1 or self._devices[0].platform != "cpu":  # See GangLauncher._as_buffer.
+        if shape[0] > 1 or not platforms.of(self._devices[0]).ignores_unit_axes:
             with jax.enable_x64(True):
                 shards = [jnp.broadcast_to(shard, shape) for shard in shards]
         return arrays.assemble(self._aval, whole, shards)
@@ -182,6 +182,7 @@ class Launcher:
         ]
         weights = program.parameters[: program.num_weights]
         self._weight_inlets = [(i, self._inlet(p)) for i, p in enumerate(weights) if p.used]
+        self.weight_indices = [index for index, _ in self._weight_inlets]  # Of those that it uses.
         self._consumed = [n for n, (i, _) in enumerate(self._weight_inlets) if weights[i].donated]
         self._constants = [self._inlet(p).take(c) for p, c in program.constants]
         self._result_types = [self._type_here(tensor) for tensor in program.results]
@@ -240,12 +241,14 @@ class Launcher:
                 return outputs
         return self.launch(self.place(weights, values), committed)
 
-    def install(self, weights: list[Any], placed: MutableMapping[Hashable, Array]) -> list[Array]:
-        """Put checked weights on the devices, but for those that another launcher has `placed`."""
+    def install(
+        self, weight: Callable[[int], Any], placed: MutableMapping[Hashable, Array]
+    ) -> list[Array]:
+        """Put each `weight` on the devices, but for those that another launcher has `placed`."""
         installed = []
         for index, inlet in self._weight_inlets:
             if (array := placed.get(key := (index, inlet.key))) is None:
-                array = placed[key] = inlet.take(weights[index])
+                array = placed[key] = inlet.take(weight(index))
             installed.append(array)
         return installed
 
@@ -433,9 +436,9 @@ class GangLauncher(Launcher):
         return arrays.assemble(self._bundle_avals[i], self._bundle_sharding, buffers)
 
     def _as_buffer(self, i: int, shard: Array) -> Array:
-        # The shapes differ at most by leading axes of 1, which XLA:CPU does not look at.
+        # The shapes differ at most by leading axes of 1.
         shape = self._bundle_avals[i].shape
-        if self._devices[0].platform == "cpu" or shard.shape == shape:
+        if self._loaded.platform.ignores_unit_axes or shard.shape == shape:
             return shard
         with jax.enable_x64(True):
             return shard.reshape(shape)

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._arguments.leaves import checked_weight
-from .._arguments.staging import copy_on_devices
 from .._errors import InvalidArgument, unexpected
 from .._pjrt import arrays
 from .._pjrt.arrays import Array
+from .._programs import Program
 from .._programs.statics import Static, with_statics
 from .._programs.trees import check_limits
 from .._telemetry.meters import Label
 from .launchers import Launcher
+from .resident import ResidentLeaf
 
 
 class Snapshot:
-    """One tree, as private copies and as what each launcher passes to XLA."""
+    """One tree, and what each launcher passes to XLA for it."""
 
-    def __init__(self, tree: Any, serial: int) -> None:
+    def __init__(self, tree: Any, serial: int, copy: bool) -> None:
         self.serial = serial
         self.structure: Any
         try:
@@ -38,35 +40,80 @@ class Snapshot:
             raise
         except (TypeError, ValueError):
             raise unexpected("weights", "a pytree of arrays", tree) from None
-        self.leaves = [_private_copy(path, leaf) for path, leaf in leaves]
+        self.leaves = [
+            ResidentLeaf(f"weights{jax.tree_util.keystr(path)}", leaf, copy)
+            for path, leaf in leaves
+        ]
         self.installed = weakref.WeakKeyDictionary[Launcher, list[Array]]()
         self._placed = weakref.WeakValueDictionary[Hashable, Array]()
+        self._watches: list[weakref.ref[Launcher]] = []
+
+    def launchers(self) -> list[Launcher]:
+        """Oldest first. Another thread may be adding one."""
+        return [launcher for ref in self.installed.keyrefs() if (launcher := ref())]
 
     def install(self, launchers: Iterable[Launcher]) -> None:
-        """Block until the weights are on the launchers' devices."""
-        checked: dict[int, list[Any]] = {}
+        """Block until the weights are on the launchers' devices, and keep no other copy there."""
+        checkers: dict[int, Callable[[int], Any]] = {}
         for launcher in launchers:
-            program = launcher.program
-            if id(program) not in checked:
-                pairs = zip(program.parameters, self.leaves, strict=False)
-                checked[id(program)] = [checked_weight(program, p, leaf) for p, leaf in pairs]
-            installed = launcher.install(checked[id(program)], self._placed)
-            try:
+            if id(program := launcher.program) not in checkers:
+                checkers[id(program)] = self._checker(program)
+            installed = launcher.install(checkers[id(program)], self._placed)
+            with _refusing_failed_arrays():
                 arrays.block_until_ready(installed)
-            except jax.errors.JaxRuntimeError as error:
-                raise InvalidArgument(f"weights: got an array that has failed: {error}") from None
             self.installed[launcher] = installed
+        if every := self.launchers():
+            used = {index for launcher in every for index in launcher.weight_indices}
+            with _refusing_failed_arrays():
+                for index in self._rest():
+                    self.leaves[index].retire(index in used)
+
+    def _checker(self, program: Program) -> Callable[[int], Any]:
+        """Gives a leaf as `program` takes it. One that rests on a placed array may need a copy."""
+
+        @functools.cache
+        def checked(index: int) -> Any:
+            return checked_weight(program, program.parameters[index], self.leaves[index].value())
+
+        for index, leaf in enumerate(self.leaves):
+            if leaf.is_as_given:
+                checked(index)
+        return checked
+
+    def _rest(self) -> set[int]:
+        """Have each leaf rest on an array that a live launcher uses. Gives those that cannot."""
+        left, watches, this = set(range(len(self.leaves))), [], weakref.ref(self)
+        for launcher in self.launchers():
+            pairs = zip(launcher.weight_indices, self.installed[launcher], strict=True)
+            if rested := {i for i, placed in pairs if i in left and self.leaves[i].rest_on(placed)}:
+                left -= rested
+                # Or its arrays would outlive it. This neither blocks nor takes a lock.
+                watches.append(weakref.ref(launcher, lambda _: (s := this()) and s._rest()))  # noqa: SLF001
+        self._watches = watches
+        return left
+
+
+@contextlib.contextmanager
+def _refusing_failed_arrays() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        raise InvalidArgument(f"weights: got an array that has failed: {error}") from None
 
 
 class Weights:
     """A pytree of arrays that executables share: one copy on each device, swapped together.
 
-    The tree is copied, so the caller may change, donate or free its own afterwards. Leaves that
-    are not arrays or numbers, such as an Equinox module's activation, are compiled in.
+    The tree is copied, so the caller may change, donate or free its own afterwards. With
+    `copy=False` it is adopted, as are the trees that `set_weights` later gives: an array that lies
+    where a program takes it is used as it is, and the caller must not change, donate or delete any.
+    Leaves that are not arrays or numbers, such as an Equinox module's activation, are compiled in.
     """
 
-    def __init__(self, tree: Any) -> None:
-        self._store = WeightStore(tree)
+    def __init__(self, tree: Any, *, copy: bool = True) -> None:
+        if not isinstance(copy, bool):
+            raise unexpected("copy", "True or False", copy)
+        self._store = WeightStore(tree, copy)
 
     def __repr__(self) -> str:
         return f"<Weights of {len(self._store.current.leaves)} arrays>"
@@ -80,20 +127,22 @@ def store_of(weights: Any) -> WeightStore:
 class WeightStore:
     """Owns the current snapshot, and keeps it on the devices of every launcher that uses it."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, copy: bool = True) -> None:
+        self._copies = copy
         self.serials = itertools.count()  # In the order of the calls that give trees.
         # A launch reads this once, and so never mixes two trees.
-        self.current = Snapshot(tree, next(self.serials))
+        self.current = Snapshot(tree, next(self.serials), copy)
         self.labels: weakref.WeakSet[Label] = weakref.WeakSet()  # Of the versions that use it.
         self._loaded_for: weakref.WeakSet[Label] = weakref.WeakSet()
         self._lock = threading.Lock()  # Held for as long as a transfer takes: never on a loop.
 
     def example(self) -> Any:
+        """The tree for a compile. A leaf that is kept only in another form is just its type."""
         current = self.current
-        return current.structure.unflatten(current.leaves)
+        return current.structure.unflatten(leaf.example() for leaf in current.leaves)
 
     def next_snapshot(self, tree: Any, serial: int) -> Snapshot:
-        snapshot, expected = Snapshot(tree, serial), self.current.structure
+        snapshot, expected = Snapshot(tree, serial, self._copies), self.current.structure
         if snapshot.structure != expected:
             paths = {path for path, _ in jax.tree.leaves_with_path(self.example())}
             for path, leaf in jax.tree.leaves_with_path(tree):
@@ -123,7 +172,7 @@ class WeightStore:
 
     def process_groups(self) -> set[tuple[int, ...]]:
         """The processes of each executable that shares them across processes."""
-        loaded = [key.program.loaded for ref in self.current.installed.keyrefs() if (key := ref())]
+        loaded = [launcher.program.loaded for launcher in self.current.launchers()]
         return {each.processes for each in loaded if each.is_global}
 
     def stage(self, snapshot: Snapshot) -> None:
@@ -137,19 +186,3 @@ class WeightStore:
                 self.current = snapshot
                 for label in list(self.labels) if version is not None else ():
                     label.text = version
-
-
-def _private_copy(path: Any, leaf: Any) -> Any:
-    if isinstance(leaf, bool | int | float | complex):
-        return leaf
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-        if not leaf.is_deleted():
-            return copy_on_devices(leaf)
-        leaf = "an array that has been deleted or donated"
-    elif isinstance(leaf, np.ndarray | np.generic) and not (
-        isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "OSUT"
-    ):
-        copy = arrays.aligned_empty(leaf.shape, leaf.dtype.newbyteorder("="))
-        copy[...] = leaf
-        return copy
-    raise unexpected(f"weights{jax.tree_util.keystr(path)}", "an array or a scalar", leaf)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 from typing import Any
@@ -36,7 +35,8 @@ class WholeFormer:
             for devices, launcher in variant.launchers.items()
         }
         self._only_route = None if jobs.has_choice else next(iter(self._routes.values()), None)
-        self._turns = itertools.cycle(self._routes) if isinstance(variant.devices, AnyOf) else None
+        self._groups = list(self._routes.values()) if isinstance(variant.devices, AnyOf) else []
+        self._turn = 0  # Threads may race for it, which only repeats a turn.
         self._is_assigned = int(bool(variant.devices))
         self._slow_form = None if variant.is_on_host else ON_HOST
 
@@ -72,8 +72,8 @@ class WholeFormer:
             return self._admit(values, terms, arrived, loop)
         if (route := self._only_route) is None:
             device = terms.devices[0] if terms.devices else self._jobs.home(values)[0]
-            if device is None and self._turns is not None:
-                device = self._next_group(self._turns)
+            if device is None and self._groups:
+                device = self._next_group()
             elif device is None:
                 idle = self._open_at[0]
                 device = 0 if idle & 1 or not idle else (idle & -idle).bit_length() - 1
@@ -127,12 +127,15 @@ class WholeFormer:
             self._go_on(visit, failure=ExecutionError(repr(error)))
             raise
 
-    def _next_group(self, turns: Iterator[int]) -> int:
+    def _next_group(self) -> int:
         """The first device of an idle group, if there is one. They take turns."""
-        for device in itertools.islice(turns, len(self._routes)):
-            if self._open_at[0] & (mask := self._routes[device].mask) == mask:
+        groups, turn = self._groups, self._turn
+        for _ in groups:
+            route, turn = groups[turn], (turn + 1) % len(groups)
+            if self._open_at[0] & route.mask == route.mask:
                 break
-        return device
+        self._turn = turn
+        return route.devices[0]
 
     def _is_alone(self, loop: Loop | None) -> bool:
         return not self._dispatcher.in_flight and not (loop and loop.yielding)

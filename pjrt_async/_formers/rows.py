@@ -22,9 +22,9 @@ from .._core.variant import FORMS, result_type
 from .._errors import Error, InvalidArgument, unexpected
 from .._futures import Outcome, Promise, ResultType
 from .._loops import Loop
+from .._pjrt import arrays
 from .._pjrt.arrays import Array, DeviceArray, download, is_ready, sharding_of
 from .._pjrt.debugging import refuse_forbidden
-from .._pjrt.executables import has_side_effects
 from .._programs import Key
 from .._programs.axes import BatchPlan, in_a_call, unequal
 from .._scheduler import Batch, Group, Rows, Scheduler
@@ -225,7 +225,7 @@ def could_tell(variant: Variant) -> bool:
     """Whether it would act twice on a row that is repeated."""
     program = variant.program
     return not variant.speed.is_pure and (
-        program.num_tokens > 0 or has_side_effects(program.loaded.native)
+        program.num_tokens > 0 or program.loaded.has_side_effects()
     )
 
 
@@ -295,7 +295,9 @@ class _RowsLaunch(Launch):
         return self.seat.rows
 
     def suits(self, job: Job) -> bool:
-        return job.loop is not None and self.seat.owner is job.loop
+        return (
+            job.loop is not None and self.seat.owner is job.loop and self.variant.is_quick_to_fetch
+        )
 
     def conclude(self, scheduler: Scheduler, now: float) -> Endings:
         batch = self.seat
@@ -331,7 +333,10 @@ class _RowsLaunch(Launch):
         launcher = self.variant.launchers[batch.devices]
         snapshot = (split := self.jobs[0].split) and split.weights
         weights = snapshot.installed[launcher] if snapshot else self.variant.weights_on(launcher)
-        return launcher.run(weights, values, True)
+        outputs = launcher.run(weights, values, True)
+        if self.variant.has_own_memory:
+            arrays.start_downloads(outputs)
+        return outputs
 
     def _rows_on_host(self) -> tuple[int, list[list[HostArray]]]:
         rows, table = 0, []

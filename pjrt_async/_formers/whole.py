@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from .._assignment import Fleet
-from .._core import Job, Launch, Terms, Variant
+from .._core import ON_HOST, Job, Launch, Terms, Variant
 from .._core.launch import Endings
 from .._core.variant import FORMS, result_type
 from .._loops import Loop
@@ -29,7 +29,7 @@ class WholeJobs:
         shapes = [tensor.shape for tensor in results]
         self.variant = variant
         self.has_choice = len(variant.launchers) > 1
-        self.is_on_cpu = fleet.devices[0].platform == "cpu"
+        self.is_on_cpu = not variant.has_own_memory
         self.types = [result_type(variant.program.out_tree, results, shapes, f) for f in FORMS]
         self.gangs = {devices[0]: devices for devices in variant.launchers}  # By their first.
         homes = {frozenset(fleet.devices[d] for d in gang): i for i, gang in self.gangs.items()}
@@ -103,7 +103,10 @@ class _WholeLaunch(Launch):
             values = arrays.small_ones_on_host(values)
         # JAX lets results from different devices meet, unless somebody chose those devices.
         committed = bool(job.terms.devices or variant.devices)
-        return launcher.run(variant.weights_on(launcher), values, committed)
+        outputs = launcher.run(variant.weights_on(launcher), values, committed)
+        if job.terms.form == ON_HOST and variant.has_own_memory:
+            arrays.start_downloads(outputs)
+        return outputs
 
     def _distribute(self) -> None:
         job = self.seat

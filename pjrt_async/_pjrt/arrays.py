@@ -180,10 +180,6 @@ def result_handler(aval: Aval, sharding: Sharding, committed: bool) -> Any:
     return pxla.global_aval_to_result_handler(aval, sharding, committed)
 
 
-def layout_of(array: Array) -> DeviceLayout:
-    return array._pjrt_layout
-
-
 def has_layout(array: Array, layout: DeviceLayout | None) -> bool:
     """A back end that does not tell of layouts has only one."""
     own = None if layout is None else platforms.ask(array, "_pjrt_layout")

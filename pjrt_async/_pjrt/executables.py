@@ -130,7 +130,7 @@ class Loaded:
 
     def hlo_modules(self) -> list[Any] | None:
         """After optimisation. Like each answer below, None if the back end does not say."""
-        return _hlo_modules(self.native)
+        return platforms.ask(self.native, "hlo_modules") or None
 
     def cost_analysis(self) -> dict[str, float] | None:
         cost = platforms.ask(self.native, "cost_analysis")
@@ -147,7 +147,7 @@ class Loaded:
 
     def summary(self) -> tuple[frozenset[str], frozenset[int]]:
         """The kinds of operation left after optimisation, and the parameters that it overwrites."""
-        if (text := _hlo_text(self.native)) is None:
+        if (text := self._hlo_text()) is None:
             return _WORST_ON_SEVERAL if self.devices[1:] else _WORST_ON_ONE_DEVICE, frozenset()
         unquoted = re.sub(_QUOTED, "", text)
         opcodes = re.findall(r"[\]})] ([a-z][a-z0-9-]*)\(", unquoted)
@@ -156,7 +156,7 @@ class Loaded:
 
     def control_flow(self) -> tuple[list[int | None], frozenset[str]]:
         """Each loop's trip count, or None where XLA knows none, and the custom calls' targets."""
-        if (text := _hlo_text(self.native)) is None:
+        if (text := self._hlo_text()) is None:
             return [None], frozenset({"unknown"})
         trips = [
             int(known[1]) if (known := re.search(_TRIP_COUNT, line)) else None
@@ -165,6 +165,12 @@ class Loaded:
         ]
         targets = re.findall(f", custom_call_target=({_QUOTED})", text)
         return trips, frozenset(target[1:-1] for target in targets)
+
+    def has_side_effects(self) -> bool:
+        """Such as `io_callback` and `debug.print`, but not `pure_callback`."""
+        if (text := self._hlo_text()) is None:
+            return True
+        return "custom_call_has_side_effect=true" in re.sub(_QUOTED, "", text)
 
     def identity(self) -> bytes:
         """Never the same for two programs that differ."""
@@ -200,6 +206,10 @@ class Loaded:
             [xla_client.HloSharding.from_proto(proto) for proto in protos or ()] for protos in sides
         )
         return parameters, results
+
+    def _hlo_text(self) -> str | None:
+        modules = self.hlo_modules()
+        return None if modules is None else "\n".join(module.to_string() for module in modules)
 
     def _serialized(self) -> bytes | None:
         origin = self.origin or self.native
@@ -265,18 +275,3 @@ def compile_options(ids: Any, num_replicas: int, flags: Mapping[str, Any]) -> An
 
 def cpu_dispatches_asynchronously() -> bool:
     return bool(jax.config.read("jax_cpu_enable_async_dispatch"))
-
-
-def has_side_effects(native: Any) -> bool:
-    """Such as `io_callback` and `debug.print`, but not `pure_callback`."""
-    text = _hlo_text(native)
-    return text is None or "custom_call_has_side_effect=true" in re.sub(_QUOTED, "", text)
-
-
-def _hlo_modules(native: Any) -> list[Any] | None:
-    return platforms.ask(native, "hlo_modules") or None
-
-
-def _hlo_text(native: Any) -> str | None:
-    modules = _hlo_modules(native)
-    return None if modules is None else "\n".join(module.to_string() for module in modules)

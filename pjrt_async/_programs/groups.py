@@ -10,7 +10,7 @@ from .._assignment import Device, Fleet
 from .._errors import CompileError, InvalidArgument, unexpected
 from .._pjrt.arrays import devices_in_order
 from .placement import transplanted
-from .program import Parameter, Program, Tensor
+from .program import IMMOVABLE, Parameter, Program, Tensor
 
 
 def checked_groups(given: Any, fleet: Fleet) -> tuple[tuple[Device, ...], ...]:
@@ -42,10 +42,7 @@ def require_fit(program: Program, groups: Sequence[tuple[Device, ...]]) -> None:
             f"on, got groups of {len(groups[0])}; its shardings and options= set that number"
         )
     if list(groups) != [program.loaded.devices] and not program.loaded.can_be_copied():
-        raise CompileError(
-            "this Compiled was read from a cache, and XLA cannot copy such a program to other "
-            "devices; pass the Lowered"
-        )
+        raise CompileError(IMMOVABLE)
 
 
 def moved(program: Program, devices: tuple[Device, ...]) -> Program:

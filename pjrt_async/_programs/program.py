@@ -19,6 +19,11 @@ from .._pjrt.compiler import Recipe
 from .._pjrt.executables import Loaded
 from .statics import as_users_see
 
+IMMOVABLE = (
+    "this Compiled was read from a cache, or its back end cannot copy programs to other devices; "
+    "pass the Lowered"
+)
+
 _COMMUNICATION = (
     "all-gather",
     "all-reduce",

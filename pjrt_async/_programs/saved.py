@@ -17,7 +17,7 @@ from .._assignment import Device, Fleet, nearest
 from .._batching import Batching, is_for_each_argument
 from .._errors import CompileError, InvalidArgument, unexpected
 from .._options import BuildOptions, settings_of
-from .._pjrt import arrays, compiler, modules, unreduced
+from .._pjrt import arrays, compiler, modules, platforms, unreduced
 from .._pjrt.executables import Loaded
 from . import formats, helpers, placement, trees
 from .axes import BatchPlan, Follower, as_text
@@ -164,7 +164,9 @@ def _check_description(reader: Reader, program: Program) -> None:
         raise reader.refusal(f"trees of {leaves} leaves for {counts} parameters and results")
     inputs = [p for p, _ in program.constants] + [p for p in program.parameters if p.used]
     described = [p.tensor for p in inputs[program.num_tokens :]], program.results
-    compiled = formats.entry_types(program.loaded.native.hlo_modules()[0])
+    if (hlo := program.loaded.hlo_modules()) is None:  # Then only the checksum guards it.
+        return
+    compiled = formats.entry_types(hlo[0])
     for tensors, types in zip(described, compiled, strict=True):
         stated = [formats.hlo_type(program.buffer_shape(t), t.dtype) for t in tensors]
         if stated != types[program.num_tokens :]:
@@ -194,6 +196,8 @@ def _restore(reader: Reader, saved: dict[str, Any], options: BuildOptions, fleet
     module = None
     # Earlier releases left must-alias in the code, which then refuses some buffers.
     is_usable = made_for == here and b"must_alias" not in (stablehlo or b"")
+    # The file does not say which devices its code is for.
+    is_usable = is_usable and platforms.of(devices[0]).moves_executables
     if is_usable and compiler.xla_settings(options) == compiler.xla_settings(before):
         code = reader.blob(saved["code"])
         loaded = Loaded.from_bytes(code, devices, saved["xla_replicas"], stated["debug_options"])
@@ -253,8 +257,8 @@ def _program_to_json(program: Program, writer: Writer) -> dict[str, Any]:
         )
     if not loaded.can_be_copied():
         raise InvalidArgument(
-            f"{program.name!r} cannot be saved: its Compiled was read from a cache, and XLA cannot "
-            "write such a program again; compile the Lowered"
+            f"{program.name!r} cannot be saved: its Compiled was read from a cache, or its back end "
+            "cannot move it to other devices; compile the Lowered"
         )
 
     def parameter(p: Parameter) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from .._options import BuildOptions
 from .._pjrt import arrays, compiler, tracing, unreduced
 from . import placement
 from .calls import keyword_label
-from .program import Parameter, Program, Tensor
+from .program import IMMOVABLE, Parameter, Program, Tensor
 
 
 def compile_stage(stage: Any, options: BuildOptions, fleet: Fleet) -> Program:
@@ -38,10 +38,7 @@ def compile_stage(stage: Any, options: BuildOptions, fleet: Fleet) -> Program:
         _check_devices(kind, len(parts.loaded.devices), parts.loaded.devices, options, fleet)
         if not parts.loaded.can_be_copied():
             if requested not in (None, parts.loaded.devices):
-                raise CompileError(
-                    "this Compiled was read from a cache, and XLA cannot copy such a program to "
-                    "other devices; pass the Lowered"
-                )
+                raise CompileError(IMMOVABLE)
             requested = tuple(
                 fleet.find("the program's devices", d, True) for d in parts.loaded.devices
             )

@@ -129,6 +129,22 @@ def test_a_compiled_runs(pair, lacking):
     assert one.fingerprint != other.fingerprint
 
 
+@pytest.mark.parametrize("what", ["the host's shortcuts", "a known name", "hlo", "layouts"])
+def test_a_saved_executable_loads(pair, without, what):
+    without(what)
+    data = build(pair, total, X, options=on([0], [1])).serialize()
+    exe = build(pair, data, options=on([1], [0]))
+    same(exe.submit(np.stack([X, X])).result(PATIENCE), [2 * X] * 2)
+
+
+def test_groups_of_devices(rt, lacking):
+    two = pa.BuildOptions(num_replicas=2)
+    exe = build(rt, total, X, options=two, device_groups=[[0, 1], [3, 2]])
+    result = exe.submit(np.stack([X, X]), device=2).result(PATIENCE)
+    same(result, [2 * X] * 2)
+    assert ids_of(result) == [2, 3]
+
+
 def test_an_aliased_weight_survives(pair, lacking):
     hlo = """HloModule m, input_output_alias={ {}: (0, {}, may-alias) }
     ENTRY main { x = f32[4] parameter(0)  ROOT y = f32[4] negate(x) }"""
@@ -200,6 +216,9 @@ def limited(rt):
 @pytest.mark.parametrize(
     ("what", "feature", "message"),
     [
+        ("cost", lambda rt: build(rt, ADD).cost_analysis(), "needs estimates of cost"),
+        ("hlo", lambda rt: build(rt, ADD).hlo_modules(), "needs HLO modules"),
+        ("memory", lambda rt: build(rt, ADD).memory_analysis(), "needs memory statistics"),
         ("memory", limited, "memory_limit needs memory statistics"),
         ("hlo", passthrough, "alias_passthrough_params needs HLO modules"),
         ("hlo", lambda rt: build(rt, BOTH, options=on([0, 1])), "partitions needs HLO modules"),

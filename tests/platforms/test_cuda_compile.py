@@ -12,7 +12,7 @@ import pjrt_async as pa
 from pjrt_async._assignment import Fleet
 from pjrt_async._core.speed import Speed
 from pjrt_async._pjrt import compiler, platforms
-from pjrt_async._pjrt.executables import Loaded, has_side_effects
+from pjrt_async._pjrt.executables import Loaded
 from pjrt_async._pjrt.serialized import Serialized
 from pjrt_async._programs import helpers
 from pjrt_async._programs.single import Examples, traced
@@ -137,7 +137,7 @@ def test_which_programs_a_caller_may_launch(compiled, function, shapes, trips, c
     assert loaded.control_flow()[0] == trips
     assert call is None or call in loaded.control_flow()[1]
     assert not program.communicates
-    assert not has_side_effects(loaded.native)
+    assert not loaded.has_side_effects()
     assert not speed.suits_a_caller(0.0, True)  # The first launch loads its kernels.
     speed.note_run(2e-5, 5e-5, 0.0)
     assert speed.suits_a_caller(0.0, True) == may_be_inline

@@ -91,7 +91,9 @@ def test_the_next_batch_is_uploaded_while_one_is_in_flight(devices, monkeypatch)
         exe = build(rt, add_one, ROW, batching=pa.Batching((1,)))
         run = Launcher.run
         monkeypatch.setattr(Launcher, "run", lambda *args: (run(*args), uploads.release())[0])
-        monkeypatch.setattr(arrays, "block_until_ready", lambda x: (may_end.wait(PATIENCE), wait(x)))
+        monkeypatch.setattr(
+            arrays, "block_until_ready", lambda x: (may_end.wait(PATIENCE), wait(x))
+        )
         try:
             futures = [exe.submit(ROW + n) for n in range(2)]
             assert all(uploads.acquire(timeout=PATIENCE) for _ in futures)
