@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 QUICK := -m "not slow" -k "not trio and not uvloop"
 
 .PHONY: run serve test test-slow test-all stress lint bench
-.PHONY: test-plugins test-lowest test-free-threaded check-device
+.PHONY: test-models test-plugins test-lowest test-free-threaded check-device
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,10 @@ test-slow: $(VENV)/.installed-test-all
 	$(BIN)/python -m pytest -m slow
 
 test-all: test test-slow test-plugins
+
+# Flax cannot always be imported with the newest JAX, so CI runs this with the oldest too.
+test-models: $(VENV)/.installed-test-models
+	$(BIN)/python -m pytest tests/programs/test_flax.py
 
 # Compiles for a GPU, which needs none, and runs on a back end behind PJRT's C API.
 ifeq ($(shell uname -sm),Linux x86_64)

@@ -75,5 +75,7 @@ class Hardware:
 
 class _Devices(list):
     def __getitem__(self, index):
-        Hardware.want(index.stop if isinstance(index, slice) else index + 1)
+        Hardware.want(
+            max(index.stop or 0, (index.start or 0) + 1) if isinstance(index, slice) else index + 1
+        )
         return super().__getitem__(index)

@@ -23,14 +23,19 @@ class ResidentLeaf:
 
     __slots__ = ("_is_adopted", "_type", "_value")
 
-    def __init__(self, name: str, given: Any, copy: bool) -> None:
-        self._value = _accepted(name, given, copy)
+    def __init__(self, path: Any, given: Any, copy: bool) -> None:
+        self._value = _accepted(path, given, copy)
         self._is_adopted = not copy
         self._type: Any = None  # As it was given. Set once `_value` is something else.
 
     @property
     def is_as_given(self) -> bool:
         return self._type is None
+
+    @property
+    def is_deleted(self) -> bool:
+        """By the caller that it was adopted from."""
+        return type(value := self._value) is DeviceArray and value.is_deleted()
 
     def example(self) -> Any:
         """For a compile, which a program's own sharding of it must not sway."""
@@ -45,10 +50,7 @@ class ResidentLeaf:
     def rest_on(self, placed: Array) -> bool:
         """Let go of the value for an array that was made of it, if that holds as much."""
         value = self._value
-        is_plain = type(value) is DeviceArray or (
-            # A later compile may narrow it otherwise.
-            type(value) is np.ndarray and value.dtype.name not in arrays.WIDE_DTYPES
-        )
+        is_plain = type(value) is DeviceArray or (type(value) is np.ndarray and _is_narrow(value))
         if is_plain and placed.dtype == value.dtype and placed.is_fully_addressable:
             self._replace(placed)
             return True
@@ -62,7 +64,7 @@ class ResidentLeaf:
             type(value) is DeviceArray
             and (is_used or not self._is_adopted)
             and value.is_fully_addressable
-            and value.dtype.name not in arrays.WIDE_DTYPES
+            and _is_narrow(value)
         ):
             self._replace(arrays.download(self.value()).copy())
 
@@ -73,7 +75,12 @@ class ResidentLeaf:
         self._value = value
 
 
-def _accepted(name: str, leaf: Any, copy: bool) -> Any:
+def _is_narrow(value: Any) -> bool:
+    """A 64-bit array stays on its side: without x64, a compile narrows only numpy's."""
+    return value.dtype.name not in arrays.WIDE_DTYPES
+
+
+def _accepted(path: Any, leaf: Any, copy: bool) -> Any:
     if isinstance(leaf, bool | int | float | complex):
         return leaf
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
@@ -88,7 +95,7 @@ def _accepted(name: str, leaf: Any, copy: bool) -> Any:
         private = arrays.aligned_empty(leaf.shape, leaf.dtype.newbyteorder("="))
         private[...] = leaf
         return private
-    raise unexpected(name, "an array or a scalar", leaf)
+    raise unexpected(f"weights{jax.tree_util.keystr(path)}", "an array or a scalar", leaf)
 
 
 def _of_one_replica(stack: Array) -> Array:

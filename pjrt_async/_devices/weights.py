@@ -40,10 +40,7 @@ class Snapshot:
             raise
         except (TypeError, ValueError):
             raise unexpected("weights", "a pytree of arrays", tree) from None
-        self.leaves = [
-            ResidentLeaf(f"weights{jax.tree_util.keystr(path)}", leaf, copy)
-            for path, leaf in leaves
-        ]
+        self.leaves = [ResidentLeaf(path, leaf, copy) for path, leaf in leaves]
         self.installed = weakref.WeakKeyDictionary[Launcher, list[Array]]()
         self._placed = weakref.WeakValueDictionary[Hashable, Array]()
         self._watches: list[weakref.ref[Launcher]] = []
@@ -76,7 +73,7 @@ class Snapshot:
             return checked_weight(program, program.parameters[index], self.leaves[index].value())
 
         for index, leaf in enumerate(self.leaves):
-            if leaf.is_as_given:
+            if leaf.is_as_given or leaf.is_deleted:
                 checked(index)
         return checked
 
@@ -147,7 +144,7 @@ class WeightStore:
             paths = {path for path, _ in jax.tree.leaves_with_path(self.example())}
             for path, leaf in jax.tree.leaves_with_path(tree):
                 if path in paths:
-                    _private_copy(path, leaf)  # It names what is no array.
+                    ResidentLeaf(path, leaf, copy=False)  # It names what is no array.
             raise InvalidArgument(
                 f"weights: expected the structure {expected}, got {snapshot.structure}"
             )

@@ -38,7 +38,10 @@ _ALIGNMENT = 64
 _SMALL_BYTES = 1 << 16
 _ZERO_COPY = _jax.HostBufferSemantics.ZERO_COPY
 _device_put = _jax.batched_device_put
-_DELETED_ARGUMENT = r"INVALID_ARGUMENT: Invalid buffer passed .*deleted or donated"
+_DELETED_ARGUMENT = (
+    r"INVALID_ARGUMENT: (Invalid buffer passed .*deleted or donated"
+    r"|Expected args to \w+ to have \d+ shards, got: .*\b0\b)"
+)
 
 
 def is_about_a_deleted_argument(error: BaseException) -> bool:

@@ -257,8 +257,8 @@ def _program_to_json(program: Program, writer: Writer) -> dict[str, Any]:
         )
     if not loaded.can_be_copied():
         raise InvalidArgument(
-            f"{program.name!r} cannot be saved: its Compiled was read from a cache, or its back end "
-            "cannot move it to other devices; compile the Lowered"
+            f"{program.name!r} cannot be saved: its Compiled was read from a cache, or its back "
+            "end cannot move it to other devices; compile the Lowered"
         )
 
     def parameter(p: Parameter) -> dict[str, Any]:

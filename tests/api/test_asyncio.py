@@ -11,6 +11,7 @@ pytest.importorskip("pytest_asyncio")
 pytestmark = pytest.mark.asyncio
 
 
+@pytest.mark.devices(8)
 async def test_gather_and_as_completed(rt, gate):
     exe = await rt.compile(gate.program, X)
     futures = [exe.submit(X + n) for n in range(3)]
@@ -22,6 +23,7 @@ async def test_gather_and_as_completed(rt, gate):
     assert sorted([(await each)[0].item() for each in in_turn]) == [0, 1, 2]
 
 
+@pytest.mark.devices(2)
 async def test_wait(rt, gate):
     asyncio.get_running_loop().set_debug(True)  # Refuses calls from the wrong thread.
     slow = (await rt.compile(gate.program, X)).submit(X)

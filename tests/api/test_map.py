@@ -60,6 +60,7 @@ async def test_an_item_is_the_argument_or_a_tuple_of_them(rt):
         two.map([], timeout="soon")
 
 
+@pytest.mark.devices(8)
 async def test_it_fills_the_devices_and_reads_a_bounded_way_ahead(rt, gate, source):
     exe, counter = await rt.compile(gate.program, X), itertools.count()
     results = exe.map(source(X + i for i in counter))

@@ -184,6 +184,7 @@ def test_inputs_keep_the_fixed_types_beside_open_ones(cli, tmp_path):
     assert saved("out.npz") == {"out_0": exported.call(key, X).tolist()}, done.stderr
 
 
+@pytest.mark.devices(2)
 def test_inspect_shows_names_and_shardings(cli, tmp_path, rt):
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
     split = jax.jit(lambda tokens: tokens + 1, in_shardings=rows, out_shardings=rows)

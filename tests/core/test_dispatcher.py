@@ -52,6 +52,7 @@ async def test_launches_reach_a_device_in_order_from_different_threads(devices, 
     assert gate.seen == list(range(100))
 
 
+@pytest.mark.devices(8)
 async def test_portable_jobs_fill_the_devices_evenly(rt, gate):
     exe = await rt.compile(gate.program, X)
     futures = [exe.submit(X) for _ in range(8)]

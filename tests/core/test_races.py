@@ -596,6 +596,7 @@ def test_launches_wait_for_an_earlier_one_that_is_slow_to_start(
     assert gate.seen == ([0, 2] if middle_fails else [0, 1, 2])
 
 
+@pytest.mark.devices(8)
 def test_a_launch_that_used_to_be_brief_keeps_no_other_from_its_thread(rt, gate):
     exe = build(rt, gate.program, X)
     exe._version.variants[0, ()].speed.note_run(0, 0, 0)

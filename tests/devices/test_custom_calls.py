@@ -10,13 +10,14 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import io_callback
-from support import ROOT, X, add_one, build, on, same, script
+from support import ROOT, X, add_one, build, needs_cpu, on, same, script
 
 import pjrt_async as pa
 
 
 @pytest.fixture(scope="module")
 def library_path(tmp_path_factory):
+    needs_cpu("the handlers are written for it")
     if shutil.which("c++") is None:
         pytest.skip("there is no C++ compiler")
     path, source = (

@@ -139,6 +139,7 @@ def test_a_jit_with_its_own_mesh_is_assigned_to_it(rt, devices):
         build(few, square, x)
 
 
+@pytest.mark.devices(8)
 def test_sharded_examples_with_explicit_axes(rt, devices):
     mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,), devices=devices[4:])
     x = jax.device_put(X, NamedSharding(mesh, P("a")))
@@ -187,6 +188,7 @@ def test_stablehlo_that_jax_lowered_for_a_mesh_brings_its_partition_count(rt, de
     same(exe.submit(X).result()[0], np.cumsum(X))
 
 
+@pytest.mark.skipif(jax.__version__.startswith("0.11."), reason="XLA crashes, as it does under jit")
 def test_replicas_with_scalars_keys_static_unused_and_empty_arguments(rt):
     def step(key, scale, power, unused, empty):
         return jax.random.normal(key) * scale**power, jax.random.fold_in(key, 1), empty, 7

@@ -111,6 +111,7 @@ def test_rows_split_over_partitions(rt):
         exe.execute([[ROW], [ROW]])
 
 
+@pytest.mark.devices(8)
 def test_a_large_call_is_spread_over_the_devices(rt):
     exe = build(rt, add_one, ROW, batching=pa.Batching(sizes=(4,)))
     same(exe.submit(rows(32)).result(PATIENCE), rows(32, 2))

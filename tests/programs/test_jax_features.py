@@ -147,6 +147,7 @@ def test_a_file_that_states_no_memory_space_opens(rt):
 
 
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.devices(4)
 def test_pmap_keeps_its_static_and_donated_arguments(rt, count):
     def scaled(how, x, power, y):
         return getattr(jax.lax, how)(x**power, "i"), y + 1
@@ -203,6 +204,7 @@ def test_replicas_refuse_a_mesh_of_the_functions_own(rt, devices, kind):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("memory", ["device", "pinned_host"])
+@pytest.mark.devices(8)
 def test_replicas_run_on_a_mesh_with_our_axes(rt, devices, kind, memory):
     axes = (pa.REPLICA_AXIS, pa.PARTITION_AXIS)
     mesh = Mesh(np.array(devices[4:]).reshape(2, 2), axes, axis_types=(kind, kind))
