@@ -138,6 +138,11 @@ class WeightStore:
         current = self.current
         return current.structure.unflatten(leaf.example() for leaf in current.leaves)
 
+    def values(self) -> Any:
+        """The tree, on whichever devices it now lies."""
+        current = self.current
+        return current.structure.unflatten(leaf.value() for leaf in current.leaves)
+
     def next_snapshot(self, tree: Any, serial: int) -> Snapshot:
         snapshot, expected = Snapshot(tree, serial, self._copies), self.current.structure
         if snapshot.structure != expected:
