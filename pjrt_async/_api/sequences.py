@@ -47,7 +47,6 @@ class Sequences:
         self._queue, self._accounts, self._label = queue, site.accounts, version.label
         self._dispatcher, self._extra_keywords = site.accounts.dispatcher, build.extra_keywords
         former = SequencesFormer(build.kit, queue, self._dispatcher)
-        self._tally = former.tally
         self._parts: tuple[SequencesFormer, Version] | None = former, version
 
     @property
@@ -114,7 +113,7 @@ class Sequences:
         def read() -> SequencesStatistics:
             counts = total([self._queue.flow])
             return SequencesStatistics(
-                **vars(counts), active=counts.running, steps=self._tally.steps
+                **vars(counts), active=counts.running, steps=self._queue.flow.steps
             )
 
         return self._dispatcher.at_rest(read)

@@ -122,6 +122,7 @@ class SequencesBuild(Build):
             prints = [fingerprint(Family({(0, ()): program})) for program in programs]
             version.resident = dataclasses.replace(
                 version.resident,
+                slots=self.kit.slots * len(self.kit.gangs),
                 fingerprint=hashlib.sha256(
                     repr([version.facts.fingerprint, prints]).encode()
                 ).hexdigest(),
@@ -292,9 +293,9 @@ def _of_inputs(step: Program) -> Family:
     )
 
 
-def _presenter(tree: Any, dtypes: list[Any]) -> Callable[[list[Any]], Any]:
+def _presenter(tree: Any, dtypes: list[Any]) -> Callable[[Sequence[Any]], Any]:
     """From the leaves of one step's output, as they are stored."""
-    build: Callable[[list[Any]], Any] = as_users_see(tree).unflatten
+    build: Callable[[Sequence[Any]], Any] = as_users_see(tree).unflatten
     if any(map(is_key, dtypes)):
         return lambda leaves: build(
             [

@@ -15,14 +15,14 @@ from typing import TextIO
 from .._assignment import Device, Fleet
 from .._core import Accounts
 from .._errors import InvalidArgument, unexpected
-from .._telemetry.meters import LaunchRecord
+from .._telemetry.meters import LaunchRecord, SequenceRecord
 
 _logger = logging.getLogger("pjrt_async")
 
 _MOST_CALLS = 1 << 16  # In the launches that wait to be written. More are dropped.
 _WRITE_SECONDS = 0.05
 _LAUNCHES_PER_WRITE = 64  # Each write lets callers have the GIL.
-_DEVICES, _QUEUES = 1, 2  # The trace's two groups of tracks, which its format calls processes.
+_DEVICES, _QUEUES, _SEQUENCES = 1, 2, 3  # Groups of tracks, which the format calls processes.
 
 
 class Timeline:
@@ -61,16 +61,16 @@ class _Writer:
         self.dropped = 0
         self.error: OSError | None = None
         self._file, self._events = file, events
-        self._backlog: collections.deque[LaunchRecord] = collections.deque()
+        self._backlog: collections.deque[LaunchRecord | SequenceRecord] = collections.deque()
         self._calls_in = self._calls_out = 0  # Two counts, so that each has one writer.
         self._finishing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pjrt_async timeline", daemon=True)
         self._thread.start()
 
-    def record(self, launch: LaunchRecord) -> None:
+    def record(self, record: LaunchRecord | SequenceRecord) -> None:
         if self._calls_in - self._calls_out < _MOST_CALLS:
-            self._calls_in += len(launch.arrivals) or 1
-            self._backlog.append(launch)
+            self._calls_in += _calls_of(record)
+            self._backlog.append(record)
         else:
             self.dropped += 1
 
@@ -97,9 +97,12 @@ class _Writer:
     def _write_some(self) -> None:
         events = [""]
         for _ in range(min(len(self._backlog), _LAUNCHES_PER_WRITE)):
-            launch = self._backlog.popleft()
-            self._calls_out += len(launch.arrivals) or 1
-            events += self._events.of(launch)
+            record = self._backlog.popleft()
+            self._calls_out += _calls_of(record)
+            if isinstance(record, LaunchRecord):
+                events += self._events.of(record)
+            else:
+                events += self._events.of_sequence(record)
         self._write(",\n".join(events))
 
     def _write(self, text: str) -> None:
@@ -115,6 +118,7 @@ class _Events:
         self._ends = [[0.0] for _ in devices]  # Of the last slice on each of a device's tracks.
         self._launches = itertools.count()
         self._waits = itertools.count()
+        self._has_sequences = False
 
     def headings(self) -> Iterator[str]:
         yield _heading("process_name", _DEVICES, 0, "devices")
@@ -123,13 +127,14 @@ class _Events:
             yield _heading("thread_name", _DEVICES, _track_id(device, 0), name)
 
     def of(self, launch: LaunchRecord) -> Iterator[str]:
-        # Perfetto's parser takes no lone surrogate, even escaped.
-        name = json.dumps(launch.executable.encode(errors="backslashreplace").decode())[1:-1]
+        name = _escaped(launch.executable)
         number, start = next(self._launches), f"{launch.launched * 1e6:.3f}"
         facts = f'"launch":{number},"jobs":{len(launch.arrivals)}'
         facts += ',"succeeded":true' if launch.succeeded else ',"succeeded":false'
         if launch.size:
             facts += f',"rows":{launch.rows},"size":{launch.size}'
+        if launch.kind:
+            facts += f',"kind":"{launch.kind}"'
         for device in launch.devices:
             ends = self._ends[device]
             # Slices on a track may not overlap, and launches on a device do. Of the tracks that
@@ -155,6 +160,32 @@ class _Events:
                 )
                 yield f'{wait},"ph":"b","ts":{arrived * 1e6:.3f},"args":{{"launch":{number}}}}}'
                 yield f'{wait},"ph":"e","ts":{start}}}'
+
+    def of_sequence(self, sequence: SequenceRecord) -> Iterator[str]:
+        if not self._has_sequences:
+            self._has_sequences = True
+            yield _heading("process_name", _SEQUENCES, 0, "sequences")
+        span = (
+            f'{{"name":"{_escaped(sequence.executable)} sequence","cat":"sequence",'
+            f'"pid":{_SEQUENCES},"tid":0,"id2":{{"local":"{next(self._waits):#x}"}}'
+        )
+        facts = {
+            "device": self._names[sequence.devices[0]],
+            "slot": sequence.slot,
+            "steps": sequence.steps,
+            "succeeded": sequence.succeeded,
+        }
+        yield f'{span},"ph":"b","ts":{sequence.seated * 1e6:.3f},"args":{json.dumps(facts)}}}'
+        yield f'{span},"ph":"e","ts":{sequence.ended * 1e6:.3f}}}'
+
+
+def _calls_of(record: LaunchRecord | SequenceRecord) -> int:
+    return len(record.arrivals) or 1 if isinstance(record, LaunchRecord) else 1
+
+
+def _escaped(name: str) -> str:
+    """Perfetto's parser takes no lone surrogate, even escaped."""
+    return json.dumps(name.encode(errors="backslashreplace").decode())[1:-1]
 
 
 def _track_id(device: int, slot: int) -> int:

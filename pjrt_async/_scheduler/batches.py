@@ -8,7 +8,7 @@ from math import inf
 
 from .cost import Cost
 from .heap import Entry, Heap
-from .jobs import Job
+from .jobs import Carrier, Job
 
 # Two launches must promise this much less than one, which covers noise and the second hand-over.
 _SPLIT_RATIO = 0.9
@@ -33,7 +33,7 @@ class Rows(Job):
         """Called before the first of its launches, if it needs several."""
 
 
-class Batch(Job):
+class Batch(Carrier):
     """A group's place in its lane. It gets its calls when it gets a slot."""
 
     group: Group

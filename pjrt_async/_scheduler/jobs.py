@@ -54,6 +54,7 @@ class Flow(Counters):
         "max_queued_bytes",
         "meter",
         "queued_bytes",
+        "steps",
     )
 
     def __init__(
@@ -66,6 +67,7 @@ class Flow(Counters):
         self.meter = Meter()
         self.max_queued, self.max_queued_bytes = max_queued, max_queued_bytes
         self.queued_bytes = 0
+        self.steps = 0  # That its sequences have taken.
         self.last_bytes = 0  # Of the last job that came. The next is expected to be like it.
         self.launch_bytes = launch_bytes  # The most that one of its launches takes on a device.
         self.lanes: dict[tuple[int, ...], Lane] = {}
@@ -138,6 +140,10 @@ class Job:
     def has_its_inputs(self) -> bool:
         """Whether a launch would not wait on its device for an argument to be computed."""
         return True
+
+
+class Carrier(Job):
+    """Takes slots for other jobs, and learns which when it gets them. It is not counted as one."""
 
 
 class Lane:

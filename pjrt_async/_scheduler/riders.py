@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .jobs import Job
+from .jobs import Carrier, Job
 
 
 class Rider(Job):
@@ -11,8 +11,8 @@ class Rider(Job):
     __slots__ = ()
 
 
-class Turn(Job):
-    """Some riders' place in a lane. It is not counted as a job."""
+class Turn(Carrier):
+    """Some riders' place in a lane."""
 
     def fill(self, now: float) -> None:
         """It is about to get its slots: choose its riders, and so its `cost`."""

@@ -5,14 +5,16 @@ Report events (`hold` and `enqueue`, `finish`, `cancel`), then call `advance` to
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import inf
 from operator import sub
+from typing import cast
 
 from .._telemetry.meters import MOST_SAMPLES
 from .batches import Batch, Group, Rows
 from .cost import Cost
 from .heap import Heap
-from .jobs import ENDED, HELD, OVERDUE, QUEUED, RUNNING, Flow, Job
+from .jobs import ENDED, HELD, OVERDUE, QUEUED, RUNNING, Carrier, Flow, Job
 from .riders import Rider, Turn
 from .slots import Slots
 
@@ -120,11 +122,12 @@ class Scheduler(Slots):
         """A held one counts as running from now until it is cancelled."""
         self._start(rider, now)
 
-    def finish_uncounted(self, rider: Rider) -> None:
-        """A quicker `cancel`, for a held one in a flow whose counts nobody reads."""
-        rider.flow.queued -= 1
-        rider.state = ENDED
-        self._clear_alarm(rider)
+    def finish_uncounted(self, riders: Iterable[Rider]) -> None:
+        """A quicker `cancel`, for held ones in a flow that has no limits and is never read."""
+        for rider in riders:
+            rider.state = ENDED
+            if rider.alarm is not None:
+                self._clear_alarm(rider)
 
     def offer(self, turn: Turn, due: float, now: float) -> None:
         """Queue a turn, though not before `due`."""
@@ -266,20 +269,20 @@ class Scheduler(Slots):
             launched.append(job)
         while self.waiting and (first := self._next() or self._next_borrower()) is not None:
             lane, job, devices = first
-            if isinstance(job, Turn):
-                if expired:  # Its riders may be among them.
+            if isinstance(job, Carrier):
+                if isinstance(job, Batch):
+                    if self._fill(job, now, expired):
+                        self._occupy(lane, job, devices, now)
+                        job.state, job.group.batch = RUNNING, None
+                        launched.append(job)
+                    self._review(job.group, now)
+                elif expired:  # The turn's riders may be among them.
                     break
-                job.fill(now)
-                self._occupy(lane, job, devices, now)
-                job.state = RUNNING
-                launched.append(job)
-                continue
-            if isinstance(job, Batch):
-                if self._fill(job, now, expired):
+                else:
+                    cast(Turn, job).fill(now)
                     self._occupy(lane, job, devices, now)
-                    job.state, job.group.batch = RUNNING, None
+                    job.state = RUNNING
                     launched.append(job)
-                self._review(job.group, now)
                 continue
             if job.deadline < inf:
                 others_wait = lane.jobs.size > 1 and job.priority == (job.lane or lane).floor

@@ -6,11 +6,13 @@ import collections
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from .stats import ExecutableStatistics
+
+_T = TypeVar("_T")
 
 # The upper bounds of the buckets: from 10 µs to 500 s, and from 1 to 4,096 rows.
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-5, 3) for step in (1, 2.5, 5))
@@ -63,6 +65,13 @@ class Resident:
     partitions: int
     executable_bytes: int  # Of all its batch shapes, once.
     weight_bytes: int  # On all its devices. Shared weights count for each executable.
+    slots: int = 0  # For sequences, on all its devices.
+
+
+class SequenceHistograms(NamedTuple, Generic[_T]):
+    first_output: _T  # From the call.
+    output_interval: _T  # Between two of one sequence.
+    step_rows: _T  # Without filler.
 
 
 class Meter:
@@ -78,6 +87,7 @@ class Meter:
         "queue",
         "residents",
         "rows_padded",
+        "sequences",
         "visits",
         "wake",
     )
@@ -96,6 +106,12 @@ class Meter:
         self.rows_padded = 0
         self.flops = 0.0
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self.sequences: SequenceHistograms[Histogram] | None = None  # Most executables have none.
+
+    def for_sequences(self) -> SequenceHistograms[Histogram]:
+        if self.sequences is None:
+            self.sequences = SequenceHistograms(*map(Histogram, (SECONDS, SECONDS, ROWS)))
+        return self.sequences
 
     def fold(self) -> None:
         if self.visits:
@@ -105,6 +121,8 @@ class Meter:
             self.execute.add(ended - launched)
             self.job.add(ended - arrived)
         for histogram in (self.queue, self.execute, self.job, self.wake, self.batch_rows):
+            histogram.fold()
+        for histogram in self.sequences or ():
             histogram.fold()
 
     def read(
@@ -125,6 +143,7 @@ class Meter:
             queued_bytes=queued_bytes,
             launches=dict(self.launches),
             residents=tuple(dataclasses.replace(resident) for resident in self.residents),
+            sequences=self.sequences and SequenceHistograms(*map(Histogram.fold, self.sequences)),
         )
 
 
@@ -144,6 +163,7 @@ class ExecutableReading(NamedTuple):
     queued_bytes: int  # Of the arguments of the queued jobs.
     launches: Mapping[tuple[tuple[int, ...], bool], int]  # See `Meter.launches`.
     residents: tuple[Resident, ...]
+    sequences: SequenceHistograms[Distribution] | None
 
 
 class DeviceReading(NamedTuple):
@@ -170,7 +190,20 @@ class LaunchRecord(NamedTuple):
     arrivals: Sequence[float]  # When each of its calls was made.
     rows: int = 0  # Of a batch, without padding...
     size: int = 0  # ...and with it.
+    kind: str = ""  # For sequences: "start" or "step".
+
+
+class SequenceRecord(NamedTuple):
+    """A sequence that has given its slot back."""
+
+    executable: str
+    devices: tuple[int, ...]
+    slot: int
+    seated: float
+    ended: float
+    steps: int
+    succeeded: bool
 
 
 # Called under the dispatcher's lock, from any thread: it must be quick, and must not raise.
-Recorder: TypeAlias = Callable[[LaunchRecord], None]
+Recorder: TypeAlias = Callable[[LaunchRecord | SequenceRecord], None]

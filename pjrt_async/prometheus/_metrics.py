@@ -65,6 +65,12 @@ METRICS = (
     JOB := _histogram("job_seconds", "From a call to the end of its job."),
     COMPILE := _histogram("compile_seconds", "Compiling or loading, with all batch shapes."),
     BATCH_ROWS := _histogram("batch_rows", "Rows in a batch, without padding.", ROWS),
+    ACTIVE := _gauge("sequences_active", "Sequences that have a slot."),
+    WAITING := _gauge("sequences_waiting", "Sequences that wait for one."),
+    SLOTS := _gauge("sequence_slots", "Slots for sequences, over all devices."),
+    FIRST := _histogram("sequence_first_output_seconds", "From a call to its first output."),
+    INTERVAL := _histogram("sequence_output_interval_seconds", "Between a sequence's outputs."),
+    STEP_ROWS := _histogram("sequence_step_rows", "Sequences that share a step.", ROWS),
     DEVICE_BUSY := _counter("device_busy_seconds", "Time with at least one launch in flight."),
     DEVICE_LOAD := _gauge("device_launches_in_flight", "Launches that the device holds."),
     DEVICE_LAUNCHES := _counter("device_launches", "Launches that have ended, by path."),
@@ -114,6 +120,13 @@ def of_executable(
         yield (QUEUED_BYTES, labels), (reading.queued_bytes,)
         yield (RUNNING, labels), (jobs.running,)
         yield (LONGEST, labels), (reading.longest_launch_seconds,)
+    if (histograms := reading.sequences) is not None:
+        for metric, distribution in zip((FIRST, INTERVAL, STEP_ROWS), histograms, strict=True):
+            yield (metric, labels), flat(distribution)
+        if reading.residents or jobs.queued or jobs.running:
+            yield (ACTIVE, labels), (jobs.running,)
+            yield (WAITING, labels), (jobs.queued,)
+            yield (SLOTS, labels), (sum(resident.slots for resident in reading.residents),)
     for resident in reading.residents:
         yield (WEIGHTS, labels), (resident.weight_bytes,)
         yield (CODE, labels), (resident.executable_bytes,)

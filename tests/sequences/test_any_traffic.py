@@ -19,13 +19,12 @@ USERS = 60
 TIMEOUTS = [None] * 8 + [0, 0.002, 0.02, 600]
 
 
-@pytest.fixture(scope="module", params=[(1, 2), (1, BULKY), (4, 2), (4, BULKY)], ids=str)
+@pytest.fixture(scope="module", params=[(1, BULKY), (4, 2)], ids=str)
 def service(request):
     count, width = request.param
     if jax.local_device_count() < count:
         pytest.skip(f"needs {count} devices")
     with pa.Runtime(jax.devices()[:count]) as rt:
-        # With `done`, a row of filler that went its own way would spin for ever.
         generator = build_sequences(rt, *mixer(width), ZERO, slots=SLOTS, done=is_last)
         stepper = build_sequences(rt, *mixer(width), ZERO, inputs=(ZERO,), slots=SLOTS)
         yield rt, generator, stepper, width

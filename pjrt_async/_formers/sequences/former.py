@@ -27,10 +27,6 @@ from .states import States
 _UNKNOWN_COST = Cost(0)
 
 
-class Tally:
-    steps = 0
-
-
 class Pool:
     """The slots of one device or group. It has at most one launch in flight."""
 
@@ -50,7 +46,8 @@ class SequencesFormer:
 
     def __init__(self, kit: Kit, queue: Queue, dispatcher: Dispatcher) -> None:
         self.kit, self.dispatcher, self.scheduler = kit, dispatcher, dispatcher.scheduler
-        self.flow, self.tally = queue.flow, Tally()
+        self.flow = queue.flow
+        self.histograms = dispatcher.at_rest(queue.flow.meter.for_sequences)
         self.variant = no_variant(queue)
         self._calls = no_variant(Queue(queue.name, Flow(sys.maxsize)))
         self._pools = [Pool(kit, devices) for devices in kit.gangs]
@@ -62,6 +59,7 @@ class SequencesFormer:
 
     def prepare(self, sequence: Sequence) -> None:
         """Raises if its arguments do not fit one another."""
+        sequence.dispatcher = self.dispatcher
         sequence.mates, sequence.bucket, sequence.lengths = self.kit.starts.bucket_of(
             sequence.values
         )
@@ -82,7 +80,7 @@ class SequencesFormer:
         self, session: Session, values: list[Any], terms: Terms, arrived: float, loop: Loop
     ) -> StepCall:
         call = StepCall(self._calls, values, terms, arrived)
-        call.session, call.former, call.has_inputs, call.is_launched = session, self, False, False
+        call.session, call.has_inputs, call.is_launched = session, False, False
         call.loop, call.place = loop, loop.new_place()
         conditions: abc.Sequence[Outcome[Any]] = ()
         call.is_on_host = True
@@ -131,6 +129,8 @@ class SequencesFormer:
         pool.started.pop(sequence.slot, None)
         pool.ready.pop(sequence, None)
         pool.free.append(sequence.slot)
+        for recorder in self.dispatcher.visitors.recorders:
+            recorder(sequence.record(pool.devices, now))
         if (first := self._line.head()) is not None:
             assert first.in_line is not None
             self._line.remove(first.in_line)

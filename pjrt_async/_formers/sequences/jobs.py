@@ -11,12 +11,13 @@ from collections.abc import Hashable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from ..._core import Rider, Terms, Variant
+from ..._core import Dispatcher, Rider, Terms, Variant
 from ..._errors import DeadlineExceeded, Error, JobCancelled
 from ..._futures import Callbacks, Outcome
 from ..._loops import Loop, Place
-from ..._scheduler import ENDED, RUNNING, Scheduler
+from ..._scheduler import ENDED, Scheduler
 from ..._scheduler.heap import Entry
+from ..._telemetry.meters import SequenceRecord
 from ..rows import Bucket
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Sequence(Rider):
     bucket: Bucket
     lengths: tuple[int, ...]
     slot: int
+    dispatcher: Dispatcher
 
     def __init__(self, variant: Variant, values: list[Any], terms: Terms, arrived: float) -> None:
         super().__init__(variant, values, terms, arrived)
@@ -67,9 +69,18 @@ class Sequence(Rider):
         former.remove(self, now)
         self.forget_its_start()
 
+    def review(self, now: float) -> None:
+        """Its pool may have gained or lost work."""
+        if self.former is not None and self.pool is not None:
+            self.former.review(self.pool, now)
+
     def forget_its_start(self) -> None:
         vars(self).pop("mates", None)
         vars(self).pop("bucket", None)
+
+    def record(self, devices: tuple[int, ...], now: float) -> SequenceRecord:
+        name, succeeded = self.variant.queue.name, self.error is None
+        return SequenceRecord(name, devices, self.slot, self.launched, now, self.steps, succeeded)
 
     @property
     def title(self) -> str:
@@ -86,9 +97,8 @@ class Sequence(Rider):
         raise NotImplementedError
 
     def _end_at_close(self, now: float) -> None:
-        assert self.former is not None
         error = JobCancelled(f"{self.title} was cancelled because the runtime closed")
-        self.former.dispatcher.end_rider(self, error, now)
+        self.dispatcher.end_rider(self, error, now)
 
 
 class Generation(Sequence):
@@ -108,19 +118,18 @@ class Generation(Sequence):
             self.on_step(first, is_done, now)
 
     def on_step(self, output: Any, is_done: bool, now: float) -> None:
-        assert self.former is not None
         self.unread.append(output)
         self._left -= 1
         if is_done or not self._left:
-            self.former.dispatcher.end_rider(self, None, now)
+            self.dispatcher.end_rider(self, None, now)
         else:
             self._go_on(now)
 
     def resume(self, now: float) -> None:
-        if self.is_paused and self.former is not None and self.pool is not None:
-            self.former.scheduler.set_deadline(self, self._own_deadline)
+        if self.is_paused and self.state is not ENDED:
+            self.dispatcher.scheduler.set_deadline(self, self._own_deadline)
             self._go_on(now)
-            self.former.review(self.pool, now)
+            self.review(now)
 
     def on_close(self, now: float) -> None:
         assert self.former is not None
@@ -128,9 +137,9 @@ class Generation(Sequence):
         if is_endless or self.is_dropped:
             self._end_at_close(now)
         elif self.is_paused:
-            self.former.scheduler.bring_forward(self, now + _GRACE_SECONDS)
-        elif self.pool is not None:
-            self.former.review(self.pool, now)
+            self.dispatcher.scheduler.bring_forward(self, now + _GRACE_SECONDS)
+        else:
+            self.review(now)
 
     def lateness(self) -> Error:
         if self.deadline < self._own_deadline:
@@ -146,8 +155,8 @@ class Generation(Sequence):
         if len(self.unread) < former.kit.most_unread:
             self.is_paused = False
             pool.ready[self] = None
-        elif former.dispatcher.closed is not None:
-            former.scheduler.bring_forward(self, now + _GRACE_SECONDS)
+        elif self.dispatcher.closed is not None:
+            self.dispatcher.scheduler.bring_forward(self, now + _GRACE_SECONDS)
 
 
 class Session(Sequence):
@@ -162,9 +171,8 @@ class Session(Sequence):
         self.is_open = self.is_stepping = False
 
     def on_start(self, first: Any, is_done: bool, now: float) -> None:
-        assert self.former is not None
         self.is_open = True
-        self.former.scheduler.lift_deadline(self)
+        self.dispatcher.scheduler.lift_deadline(self)
         self.unread.append(None if first is NO_OUTPUT else first)
         self.go_on(now)
 
@@ -176,11 +184,11 @@ class Session(Sequence):
     def on_step(self, output: Any, is_done: bool, now: float) -> None:
         """Its launch answers the call."""
         self.is_stepping = False
-        self.go_on(now)
+        if self.calls or self.idle_timeout < inf or self.dispatcher.closed is not None:
+            self.go_on(now)
 
     def go_on(self, now: float) -> None:
-        former, pool = self.former, self.pool
-        if former is None or pool is None or self.is_stepping:
+        if (pool := self.pool) is None or self.is_stepping:
             return
         if self.calls and self.calls[0].has_inputs:
             pool.ready[self] = None
@@ -188,16 +196,15 @@ class Session(Sequence):
         pool.ready.pop(self, None)
         if self.calls:
             return
-        if former.dispatcher.closed is not None:
+        if self.dispatcher.closed is not None:
             self._end_at_close(now)
         elif self.idle_timeout < inf:
-            former.scheduler.set_deadline(self, now + self.idle_timeout)
+            self.dispatcher.scheduler.set_deadline(self, now + self.idle_timeout)
 
     def on_close(self, now: float) -> None:
         if self.is_open:
             self.go_on(now)
-        if self.former is not None and self.pool is not None:
-            self.former.review(self.pool, now)
+        self.review(now)
 
     def lateness(self) -> Error:
         if not self.is_open:
@@ -207,11 +214,9 @@ class Session(Sequence):
         )
 
     def leave(self, now: float) -> None:
-        assert self.former is not None
-        dispatcher = self.former.dispatcher
         super().leave(now)
         while self.calls:
-            dispatcher.end_rider(self.calls.popleft(), self.refusal(), now)
+            self.dispatcher.end_rider(self.calls.popleft(), self.refusal(), now)
 
     def refusal(self) -> Error:
         """For a step, once it has ended."""
@@ -221,48 +226,49 @@ class Session(Sequence):
 class StepCall(Rider):
     """It is counted nowhere: its variant has a queue of its own."""
 
-    __slots__ = ("former", "has_inputs", "is_launched", "is_on_host", "session")
+    __slots__ = ("has_inputs", "is_launched", "is_on_host", "session")
     noun = "a step"
     session: Session
-    former: SequencesFormer
     has_inputs: bool
     is_launched: bool
     is_on_host: bool  # Whether all its inputs are numpy's.
 
     def board(self) -> bool:
         session = self.session
-        if session.state is not RUNNING:
+        if (pool := session.pool) is None or session.state is ENDED:
             return False
         self.has_inputs = True
-        self.flow.queued += 1  # As `admit` would.
-        self.on_admission()
-        session.go_on(self.arrived)
+        if session.calls or session.is_stepping or session.alarm is not None:
+            self.on_admission()
+            session.go_on(self.arrived)
+        else:  # The same, without the calls.
+            session.calls.append(self)
+            pool.ready[session] = None
         return True
 
     def on_admission(self) -> None:
         if (session := self.session).state is not ENDED:
             session.calls.append(self)
-            if session.alarm is not None:
-                self.former.scheduler.lift_deadline(session)
+            session.dispatcher.scheduler.lift_deadline(session)
 
     def enqueue(self, scheduler: Scheduler, now: float) -> None:
         session, self.has_inputs = self.session, True
-        if session.pool is None:
-            self.former.dispatcher.end_rider(self, session.refusal(), now)
+        if session.state is ENDED:
+            session.dispatcher.end_rider(self, session.refusal(), now)
             return
         session.go_on(now)
         if self.inputs:  # Otherwise its caller's loop sees to that, at the end of its turn.
-            self.former.review(session.pool, now)
+            session.review(now)
 
     def lateness(self) -> Error:
         what = "was taken, but did not finish" if self.is_launched else "was not taken"
         return DeadlineExceeded(f"a step of {self.variant.queue.name!r} {what} within its timeout")
 
     def leave(self, now: float) -> None:
-        if (pool := (session := self.session).pool) is not None and self in session.calls:
+        if self in (session := self.session).calls:
             session.calls.remove(self)
             session.go_on(now)
-            self.former.review(pool, now)
+            session.review(now)
 
 
 def wake(sequences: list[Sequence]) -> Callbacks:

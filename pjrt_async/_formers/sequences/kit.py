@@ -39,7 +39,7 @@ class Kit:
     steps: dict[int, Variant]
     step_has_effects: bool
     packing: Packing
-    present: Callable[[list[Any]], Any]
+    present: Callable[[Sequence[Any]], Any]
     has_done: bool
     most_unread: int
 

@@ -8,18 +8,20 @@ from __future__ import annotations
 import functools
 import heapq
 from collections.abc import Hashable, Iterable, Iterator
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
+from ..._arguments.staging import WORTH_ALIGNING_BYTES
 from ..._core import Launch, Variant, as_error
 from ..._core.launch import Endings
 from ..._errors import Error, InvalidArgument
 from ..._pjrt import arrays
 from ..._pjrt.arrays import Array, download
 from ..._scheduler import ENDED, Scheduler, Turn
-from ..._telemetry.meters import LaunchRecord
+from ..._telemetry.meters import MOST_SAMPLES, LaunchRecord
 from ..columns import Column, SharedColumn
 from .jobs import NO_OUTPUT, Sequence, Session, StepCall, wake
 
@@ -32,6 +34,7 @@ class _PoolLaunch(Launch):
 
     seat: Turn
     jobs: list[Sequence]
+    kind: str
 
     def __init__(
         self,
@@ -54,13 +57,15 @@ class _PoolLaunch(Launch):
         return len(self.jobs)
 
     def record(self, now: float) -> LaunchRecord:
-        return super().record(now)._replace(rows=self.rows, size=max(self._size, self.rows))
+        size = max(self._size, self.rows)
+        return super().record(now)._replace(rows=self.rows, size=size, kind=self.kind)
 
     def conclude(self, scheduler: Scheduler, now: float) -> Endings:
         former, pool = self._former, self._pool
         self.error = self.error or next(iter(self._errors.values()), None)
         for sequence, error in self._errors.items():
             former.dispatcher.end_rider(sequence, error, now)
+        self._measure(now)
         endings = self._deliver(now)
         if readers := [sequence for sequence in self.jobs if sequence.unread]:
             former.dispatcher.notify(functools.partial(wake, readers))
@@ -68,6 +73,19 @@ class _PoolLaunch(Launch):
         pool.turn = None
         former.review(pool, now)
         return endings
+
+    def _measure(self, now: float) -> None:
+        meter, (firsts, intervals) = self.seat.flow.meter, self._former.histograms[:2]
+        meter.rows_padded += max(0, self._size - self.rows)
+        for sequence, (output, _) in self._results.items():
+            if output is not NO_OUTPUT:
+                if sequence.last_output == inf:
+                    firsts.samples.append(now - sequence.arrived)
+                else:
+                    intervals.samples.append(now - sequence.last_output)
+                sequence.last_output = now
+        if len(intervals.samples) > 8 * MOST_SAMPLES:
+            meter.fold()
 
     def _start(self) -> list[Array]:
         """It waits for each program, since the next may depend on how that one ends."""
@@ -102,6 +120,8 @@ class _PoolLaunch(Launch):
 
 
 class StartLaunch(_PoolLaunch):
+    kind = "start"
+
     def __init__(self, turn: Turn, former: SequencesFormer, pool: Pool) -> None:
         most = former.kit.start_sizes[-1]
         jobs = heapq.nsmallest(most, pool.starting, key=lambda each: -each.priority)
@@ -179,6 +199,7 @@ class StartLaunch(_PoolLaunch):
             self._results[sequence] = first, is_done[row]
 
     def _deliver(self, now: float) -> Endings:
+        self.seat.flow.meter.batch_rows.samples.append(self.rows)
         for sequence, (first, is_done) in self._results.items():
             if sequence.state is not ENDED:
                 self._pool.started[sequence.slot] = sequence
@@ -189,6 +210,8 @@ class StartLaunch(_PoolLaunch):
 
 
 class StepLaunch(_PoolLaunch):
+    kind = "step"
+
     def __init__(self, turn: Turn, former: SequencesFormer, pool: Pool) -> None:
         jobs, pool.ready = list(pool.ready), {}
         self._calls: dict[Sequence, StepCall] = {}
@@ -236,23 +259,23 @@ class StepLaunch(_PoolLaunch):
         values = block
         if kit.columns:
             table = zip(*map(self._values.__getitem__, sources), strict=True)
-            values = block + [
-                column.joined(parts, size, size, 1, True)
-                for column, parts in zip(kit.columns, table, strict=True)
-            ]
+            values = [*block, *map(_stacked, kit.columns, table)]
         outputs = self._launch(kit.steps[size], values)
         states.update(outputs[:count])
         hosts = kit.packing.unpack(_fetched(outputs[count:]))
         arrays.block_until_ready(outputs)
         is_done = hosts.pop().tolist() if kit.has_done else [False] * size
-        for sequence in piece:
-            row = rows[sequence.slot]
-            leaves = [host[row, ...].copy() for host in hosts]
-            self._results[sequence] = kit.present(leaves), is_done[row]
+        # Each gets copies: a view would keep the others' outputs alive, and show them.
+        own = [rows[sequence.slot] for sequence in piece]
+        leaves = [[host[row, ...].copy() for row in own] for host in hosts]
+        presented = map(kit.present, zip(*leaves, strict=True) if leaves else [()] * len(own))
+        results = zip(presented, map(is_done.__getitem__, own), strict=True)
+        self._results.update(zip(piece, results, strict=True))
 
     def _deliver(self, now: float) -> Endings:
         former, answered = self._former, []
-        former.tally.steps += len(self._results)
+        former.flow.steps += len(self._results)
+        former.histograms.step_rows.samples.append(self.rows)
         for sequence, error in self._refused.items():
             assert isinstance(sequence, Session)
             sequence.is_stepping = False
@@ -264,10 +287,10 @@ class StepLaunch(_PoolLaunch):
             if (call := self._calls.get(sequence)) is not None and call.state is not ENDED:
                 call.result = output
                 call.session.calls.popleft()
-                former.scheduler.finish_uncounted(call)
                 answered.append(call)
             sequence.steps += 1
             sequence.on_step(output, is_done, now)
+        former.scheduler.finish_uncounted(answered)
         return ((answered, None),)
 
 
@@ -277,6 +300,12 @@ def _cut(
     start = 0
     for rows, size in pieces:
         yield sequences[start : (start := start + rows)], size
+
+
+def _stacked(column: Column | SharedColumn, parts: tuple[ndarray[Any, Any], ...]) -> Any:
+    if parts[0].nbytes * len(parts) < WORTH_ALIGNING_BYTES:
+        return np.array(parts)  # Several times quicker, for many small ones.
+    return column.joined(parts, len(parts), len(parts), 1, True)
 
 
 def _on_host(values: list[Any], columns: Iterable[Column | SharedColumn]) -> list[Any]:
