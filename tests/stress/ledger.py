@@ -20,6 +20,10 @@ _OUTCOME_OF = {
 _LONG = ("ledger", "program", "source")
 
 
+def outcome_of(error):
+    return _OUTCOME_OF.get(type(error), "failed")
+
+
 class Ledger:
     """The clients' own count of one runtime's jobs."""
 
@@ -110,7 +114,7 @@ class Job:
             assert not self.was_cancelled, f"{self} gave {result}"
             assert not (self.source and self.source.error), f"{self} outlived its input's failure"
             assert self._is_right(result), f"{self} gave {result}"
-        self.ledger.count(self.program, _OUTCOME_OF.get(type(error), "failed"))
+        self.ledger.count(self.program, outcome_of(error))
 
     def _may_end_with(self, error):
         if self.source and error is self.source.error:

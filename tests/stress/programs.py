@@ -70,6 +70,25 @@ def weights_of(version):
     return {"first": np.int32(version), "second": np.int32(version)}
 
 
+def begin(x):
+    """A state that is large enough to be stepped in its pool, with the gaps filled."""
+    return jnp.tile(x, 1 << 12), x
+
+
+def advance(state):
+    return state + 1, state[-4:] + 1
+
+
+def accumulate(state, x):
+    def check(rows):
+        if (rows[..., 0] % 64 == 63).any():
+            raise ValueError("poison")
+        return rows
+
+    state += jax.pure_callback(check, x, x, vmap_method="expand_dims")
+    return state, state
+
+
 def total(x):
     return jax.lax.psum(x, pa.REPLICA_AXIS)
 
@@ -122,6 +141,16 @@ class Programs:
             self.gangs.append(await make(name, total, expected=everywhere, options=on(*gang)))
         self.in_parts = await make("in_parts", total, options=on(2, 3), max_queued=4)
         self.parts_lock = threading.Lock()  # Whoever holds it knows which parts will meet.
+
+        async def make_sequences(start, step, **settings):
+            exe = await rt.compile_sequences(start, step, ROW, slots=4, max_queued=2, **settings)
+            self.every.append(program := Program(exe))
+            return program
+
+        self.generator = await make_sequences(begin, advance, device_groups=[[0]])
+        self.stepper = await make_sequences(
+            lambda x: (x, None), accumulate, inputs=(ROW,), device_groups=[[1], [2]]
+        )
 
         self.passing = await make("passing", count_up, expected=lambda x: x + 200)
         self.saved = self.passing.exe.serialize()

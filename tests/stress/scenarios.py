@@ -7,6 +7,7 @@ import pjrt_async as pa
 
 from .ledger import Job
 from .programs import Program, weights_of
+from .sequences import sequences
 
 
 async def run(client):
@@ -210,5 +211,5 @@ FOR_THREADS = {
     parts_of_collectives: 1,
     use_weights: 2,
 }
-FOR_TASKS = {**FOR_THREADS, run: 8, run_and_leave: 4, stream: 1}
+FOR_TASKS = {**FOR_THREADS, run: 8, run_and_leave: 4, stream: 1, sequences: 2}
 FOR_THE_KEEPER = {look_after: 1}
