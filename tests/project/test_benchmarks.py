@@ -44,6 +44,7 @@ SMALLEST = {
         "After closing it",
         "",
     ),
+    "sequences": ("--slots 2 --tokens 2 --rounds 1 --seconds 0.01", "Peak while", "tokenizers"),
 }
 
 
