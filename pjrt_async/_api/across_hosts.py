@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from .._assignment import Device
-from .._core import TREE, Job, Queue, Terms
+from .._core import Job, Queue, Terms
 from .._errors import Error, InvalidArgument, JobCancelled, lets_go
 from .._formers import PartsJob
 from .._futures import Future, Outcome, run_all
@@ -84,8 +84,21 @@ class GlobalExecutable(Executable):
         step.enter(topic, None, ready=staged)
         await step.taken()
 
-    async def _run(self, args: Sequence[Any], keywords: Mapping[str, Any], terms: Terms) -> Any:
+    async def run(
+        self,
+        *args: Any,
+        priority: Any = 0,
+        timeout: float | None = None,
+        device: Device | int | None = None,
+        key: Any = None,
+        **keywords: Any,
+    ) -> Any:
         try:
+            if type(priority) is Terms:  # As in `Handle.run`.
+                terms, keywords, key = priority, key, None
+            else:
+                with self._counted(key):
+                    terms = self._terms(priority, timeout, device, key)
             with self._counted(terms.key):
                 job = self._whole_job(args, keywords, terms)
                 await checkpoint()
@@ -102,11 +115,19 @@ class GlobalExecutable(Executable):
         new_job = functools.partial(self._whole_job, args, keywords, terms)
         return self._future_of(self._share(terms.key, new_job))
 
-    def _terms_of_a_call(
-        self, priority: Any, timeout: Any, device: Any, key: Any, form: int = TREE
-    ) -> Terms:
+    @lets_go
+    def submit(
+        self,
+        *args: Any,
+        priority: int = 0,
+        timeout: float | None = None,
+        device: Device | int | None = None,
+        key: str | None = None,
+        **keywords: Any,
+    ) -> Future[Any]:
         with self._counted(key):
-            return self._terms(priority, timeout, device, key, form)
+            terms = self._terms(priority, timeout, device, key)
+        return self._submit(args, keywords, terms)
 
     @lets_go
     def execute(

@@ -97,7 +97,7 @@ class Handle(Generic[Code]):
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Coroutine[Any, Any, Any]:
         """Like `run`, where every keyword is the program's."""
-        return self._run(args, keywords, USUAL)
+        return self.run(*args, priority=USUAL, key=keywords) if keywords else self.run(*args)  # type: ignore[arg-type]
 
     @uninterrupted
     async def run(
@@ -115,17 +115,64 @@ class Handle(Generic[Code]):
         the result has a leading replica axis. Cancelling the call removes the job if it is still
         queued.
         """
+        now, job, values = monotonic(), None, None
         try:
-            terms = USUAL
-            if not (timeout is device is key is None and priority is _USUAL_PRIORITY):
-                terms = self._terms_of_a_call(priority, timeout, device, key)
-            call = self._run(args, keywords, terms)
-        except Error as error:
-            call = refuse(error)
-        del args, keywords
-        return await call
+            if timeout is device is key is None and priority is _USUAL_PRIORITY:
+                terms = USUAL
+            elif type(priority) is Terms:  # type: ignore[comparison-overlap]
+                # From `__call__` or a `Caller`. A coroutine around a common body would cost 5%.
+                terms, keywords = priority, key
+            else:
+                terms = self._terms(priority, timeout, device, key)
+            expected = (self._version or self._live()).expected
+            if (
+                expected is not None
+                and not (debug_nans.value or debug_infs.value or self._dispatcher.closed)
+                and not (self._observers or self._flow.queued >= self._surely_room)
+            ):  # As `_check` would do, without the calls.
+                former, signature = expected
+                if terms is USUAL or not (
+                    terms.devices or (terms.timeout < inf and signature.may_be_bulky)
+                ):
+                    try:
+                        values = signature.check(args, keywords)
+                    except InvalidArgument:
+                        expected = None
+            if values is None:
+                checked = self._check(expected, args, keywords, terms, now)
+                if isinstance(checked, Future) or self._observers:
+                    args = keywords = key = expected = _NOTHING
+                    return await self._wait_for(checked, now)
+                former, values, terms = checked
+                del checked
+            loop = loop_if_unhindered(now) or await checkpoint()
+            job = former.start(values, terms, now, loop)
+            if not isinstance(job, Job):
+                return job
+            # A job that ends frees these, whenever this task wakes.
+            args = keywords = key = values = expected = former = _NOTHING
+            if job.gathers or job.launch:
+                await attend(self._dispatcher, job, loop)
+            if not job.place.done():
+                await job.place
+                loop.slice_owner = 0
+                job.flow.meter.wake.samples.append(monotonic() - job.ended_at)
+            if job.error is None:
+                return job.result
+        except BaseException as error:
+            # Its traceback has this frame.
+            args = keywords = key = values = checked = _NOTHING
+            note_interruption(error)
+            if isinstance(job, Job):
+                self._dispatcher.walk_away(job, error)
+            elif isinstance(error, Error):
+                await refuse(error)
+            raise
+        try:
+            raise job.error.with_traceback(None)
+        finally:
+            del job  # No cycle with the traceback.
 
-    @lets_go
     @uninterrupted
     def submit(
         self,
@@ -137,7 +184,15 @@ class Handle(Generic[Code]):
         **keywords: Any,
     ) -> Future[Any]:
         """Like `run`, but from any thread and without waiting."""
-        return self._submit(args, keywords, self._terms_of_a_call(priority, timeout, device, key))
+        try:
+            terms = USUAL
+            if not (timeout is device is key is None and priority is _USUAL_PRIORITY):
+                terms = self._terms(priority, timeout, device, key)
+            return self._submit(args, keywords, terms)
+        except Error as error:
+            del args, keywords
+            without_locals(error)
+            raise
 
     def map(
         self,
@@ -178,7 +233,7 @@ class Handle(Generic[Code]):
         if not isinstance(to_host, bool):
             raise unexpected("to_host", "True or False", to_host)
         terms = self._terms(priority, timeout, device, key, ON_HOST if to_host else TREE)
-        return Caller(self._run, self._submit, self._map, terms)
+        return Caller(self.run, self._submit, self._map, terms)
 
     @lets_go
     def put(self, /, *args: Any, **keywords: Any) -> Future[tuple[Any, ...]]:
@@ -222,63 +277,8 @@ class Handle(Generic[Code]):
 
     # A call.
 
-    @uninterrupted
-    async def _run(self, args: Sequence[Any], keywords: Mapping[str, Any], terms: Terms) -> Any:
-        now, job, values = monotonic(), None, None
-        try:
-            expected = (self._version or self._live()).expected
-            if (
-                terms is USUAL
-                and expected is not None
-                and not (
-                    debug_nans.value
-                    or debug_infs.value
-                    or self._dispatcher.closed
-                    or self._observers
-                )
-                and self._flow.queued < self._surely_room
-            ):  # As `_check` would do, without the calls.
-                former, signature = expected
-                try:
-                    values = signature.check(args, keywords)
-                except InvalidArgument:
-                    expected = None
-            if values is None:
-                checked = self._check(expected, args, keywords, terms, now)
-                if isinstance(checked, Future) or self._observers:
-                    args, keywords, expected = (), {}, None
-                    return await self._wait_for(checked, now)
-                former, values, terms = checked
-                del checked
-            loop = loop_if_unhindered(now) or await checkpoint()
-            job = former.start(values, terms, now, loop)
-            if not isinstance(job, Job):
-                return job
-            # A job that ends frees these, whenever this task wakes.
-            del args, keywords, values, expected, former
-            if job.gathers or job.launch:
-                await attend(self._dispatcher, job, loop)
-            if not job.place.done():
-                await job.place
-                loop.slice_owner = 0
-                job.flow.meter.wake.samples.append(monotonic() - job.ended_at)
-            if job.error is None:
-                return job.result
-        except BaseException as error:
-            args, keywords, values, checked = (), {}, [], _NOTHING  # noqa: F841  (Its traceback has this frame.)
-            note_interruption(error)
-            if isinstance(job, Job):
-                self._dispatcher.walk_away(job, error)
-            elif isinstance(error, Error):
-                await refuse(error)
-            raise
-        try:
-            raise job.error.with_traceback(None)
-        finally:
-            del job  # No cycle with the traceback.
-
     async def _wait_for(self, checked: Checked, now: float) -> Any:
-        """The rest of `_run`, through a future."""
+        """The rest of `run`, through a future."""
         if not isinstance(checked, Future):
             await checkpoint()
         future = self._start(checked, now)
@@ -303,8 +303,15 @@ class Handle(Generic[Code]):
         if debug_nans.value or debug_infs.value:
             terms = with_debugging(terms)
         if expected is not None and not terms.devices:
+            former, signature = expected
             try:
-                return self._checked(*expected, Signature.check, args, keywords, terms, now)
+                if (
+                    terms is USUAL
+                    and self._flow.queued < self._surely_room
+                    and not self._dispatcher.closed
+                ):
+                    return former, signature.check(args, keywords), terms
+                return self._checked(former, signature, Signature.check, args, keywords, terms, now)
             except InvalidArgument:
                 pass  # It has another shape, or what follows says what is wrong.
         code = self._live()
@@ -384,8 +391,6 @@ class Handle(Generic[Code]):
             None if key is None else checked_key(key),
             form,
         )
-
-    _terms_of_a_call = _terms
 
     # Streams and transfers.
 
@@ -479,7 +484,7 @@ class Caller:
         self._run, self._submit, self._map, self._terms = run, submit, map_, terms
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Coroutine[Any, Any, Any]:
-        return self._run(args, keywords, self._terms)  # type: ignore[no-any-return]
+        return self._run(*args, priority=self._terms, key=keywords)  # type: ignore[no-any-return]
 
     @lets_go
     def submit(self, /, *args: Any, **keywords: Any) -> Future[Any]:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import operator
 import types
 import weakref
@@ -49,6 +50,8 @@ class Signature:
             leaves = [batched_leaf(program, p, batching, axes) for p, axes in pairs]
             self._shared = [i for i, axes in enumerate(family.plan.axes) if axes is None]
         self._set_leaves(leaves)
+        sizes = (math.prod(leaf.shape or ()) * leaf.dtype.itemsize for leaf in leaves)
+        self.may_be_bulky = batching is not None or sum(sizes) >= WORTH_ALIGNING_BYTES
         self._set_arguments(program.call_tree.children(), program.keywords)
         self._donates = batching is None and any(p.donated for p in parameters)
         # With several processes, an array may have parts elsewhere: that takes the long way too.
