@@ -25,7 +25,7 @@ import jax
 from .._arguments.signature import Signature, is_bulky
 from .._arguments.staging import copy_on_devices
 from .._assignment import Device
-from .._core import ON_HOST, TREE, Job, Queue, Terms
+from .._core import ON_HOST, TREE, USUAL, Job, Queue, Terms
 from .._core.attend import attend
 from .._devices.weights import WeightStore
 from .._errors import (
@@ -67,7 +67,6 @@ Check: TypeAlias = Callable[[Signature, Sequence[Any], Mapping[str, Any]], list[
 _LONGEST_KEY = 256
 _MOST_AHEAD = 1024
 _USUAL_PRIORITY = 0  # Compared by identity, so that False and 0.0 are checked.
-USUAL = Terms()
 
 
 class Handle(Generic[Code]):

@@ -3,7 +3,7 @@
 from .accounts import Accounts
 from .dispatcher import Dispatcher
 from .inline import Route
-from .job import Job, Rider, Terms
+from .job import USUAL, Job, Rider, Terms
 from .launch import Launch, as_error
 from .variant import FLAT, ON_HOST, TREE, Home, Queue, Variant
 
@@ -11,6 +11,7 @@ __all__ = [
     "FLAT",
     "ON_HOST",
     "TREE",
+    "USUAL",
     "Accounts",
     "Dispatcher",
     "Home",

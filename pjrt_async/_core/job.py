@@ -38,6 +38,9 @@ class Terms:
     forbidden: tuple[str, ...] = ()  # In the result: "nan" and "inf", by JAX's debug settings.
 
 
+USUAL = Terms()  # Of a call that asks for nothing.
+
+
 class Job(_scheduler.Job):
     """Owns a caller's arguments, its result, and the count of the conditions that it waits for.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._arguments.signature import Chained, Signature
 from .._assignment import Fleet
-from .._core import ON_HOST, Dispatcher, Job, Launch, Route, Terms, Variant, as_error
+from .._core import ON_HOST, USUAL, Dispatcher, Job, Launch, Route, Terms, Variant, as_error
 from .._core.inline import Visit
 from .._errors import ExecutionError
 from .._futures import Outcome
@@ -64,10 +64,15 @@ class WholeFormer:
         if (
             not (speed.quick or speed.suits_a_caller(start, self._is_alone(loop)))
             or type(values) is Chained
-            or terms.forbidden
-            or terms.form == self._slow_form
             or start < visitors.welcome_from
-            or start + self._cost.least >= arrived + terms.timeout
+            or (
+                terms is not USUAL
+                and (
+                    terms.forbidden
+                    or terms.form == self._slow_form
+                    or start + self._cost.least >= arrived + terms.timeout
+                )
+            )
         ):
             return self._admit(values, terms, arrived, loop)
         if (route := self._only_route) is None:

@@ -89,8 +89,8 @@ class RowsFormer:
         self._max_wait = batching.max_wait
         self._parameters = variants[max(variants)].program.call_parameters
         self._row_axes = [
-            _SHARED if axes is None else _ONE_ROW if batching.vmap else axes.index(ROWS)
-            for axes in plan.axes
+            (i, _SHARED if axes is None else _ONE_ROW if batching.vmap else axes.index(ROWS))
+            for i, axes in enumerate(plan.axes)
         ]
         self._shared = [i for i, axes in enumerate(plan.axes) if axes is None]
         places = [
@@ -122,22 +122,21 @@ class RowsFormer:
         self, values: list[Any], terms: Terms, arrived: float, loop: Loop | None
     ) -> _RowsJob:
         rows, on_host = 0, not terms.forbidden
-        for value, axis in zip(values, self._row_axes):  # noqa: B905 (slow)
-            if type(value) is not ndarray and not (axis == _SHARED and _is_at_hand(value)):
+        for i, axis in self._row_axes:
+            if type(value := values[i]) is not ndarray and not (
+                axis == _SHARED and _is_at_hand(value)
+            ):
                 on_host = False
-            if axis >= 0 and value.shape[axis] != rows:
+            if axis >= 0 and (own := value.shape[axis]) != rows:
                 if rows:
-                    places = [(i, axis) for i, axis in enumerate(self._row_axes) if axis >= 0]
-                    raise self._unequal(ROWS, places, values)
-                rows = value.shape[axis]
+                    raise self._unequal(ROWS, [p for p in self._row_axes if p[1] >= 0], values)
+                rows = own
         lengths: tuple[int, ...] = ()
-        bucket = lengths
-        if self._padded:
+        key: tuple[Any, ...] = ((), terms.devices)
+        if self._padded or self._shared:
             lengths = self._lengths(values)
-            bucket = tuple(b[bisect_left(b, n)] for b, n in zip(self._limits, lengths))  # noqa: B905
-        key: tuple[Any, ...] = (bucket, terms.devices)
-        if self._shared:
-            key += tuple(_identity(values[i]) for i in self._shared)
+            bucket = tuple([b[bisect_left(b, n)] for b, n in zip(self._limits, lengths)])  # noqa: B905
+            key = (bucket, terms.devices, *[_identity(values[i]) for i in self._shared])
         group = self._groups.get(key) or self._new_group(key, values)
         job = _RowsJob(group.bucket.largest, values, terms, arrived)
         job.group, job.rows, job.on_host, job.split = group, rows or 1, on_host, None
