@@ -7,14 +7,14 @@ import threading
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
-from .._core import Accounts, Terms
+from .._core import USUAL, Accounts, Terms
 from .._errors import Error, InvalidArgument, JobCancelled, QueueFull, checked_seconds
 from .._formers import sequences
 from .._formers.sequences import Generation, SequencesFormer, Session
 from .._futures import Future, Outcome
 from .._futures.exits import note_interruption
 from .._loops import Loop, checkpoint, loop_if_unhindered, required_loop, uninterrupted
-from .handle import USUAL, refuse
+from .handle import refuse
 
 _Job = TypeVar("_Job", bound=sequences.Sequence)
 
