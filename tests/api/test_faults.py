@@ -174,6 +174,7 @@ def test_a_system_with_no_thread_to_give_fails_the_job(one_slot, gate):
 
 
 @pytest.mark.anyio
+@pytest.mark.cpu("elsewhere a program that does not fit fails to compile")
 async def test_a_program_that_runs_out_of_memory_fails_alone(one_slot):
     huge, small = await one_slot.compile(too_large, ONES), await one_slot.compile(add_one, X)
     for _ in range(3):

@@ -85,6 +85,7 @@ async def test_an_input_is_moved_whole_however_large_it_is(rt, devices, gate, dt
         assert (np.asarray(result) == -values).all()
 
 
+@pytest.mark.cpu("the speed of a move is known only there")
 async def test_a_large_input_stays_where_it_is_behind_its_own_executable(devices, cut_in, gate):
     values = np.ones(1 << 24, np.float32)
     async with pa.Runtime(devices, inline=False) as rt:

@@ -118,6 +118,7 @@ def test_an_argument_deleted_while_queued_fails_only_its_job(blocked, gate):
     same(fine.result(), X + 1)
 
 
+@pytest.mark.cpu("elsewhere the replica axis takes a copy")
 def test_parts_are_donated_and_go_back_in(rt):
     exe = build(rt, jax.jit(total, donate_argnums=0), X, options=on([2], [1]))
     first = [future.result() for future in exe.execute([[X], [X]])]

@@ -42,6 +42,7 @@ def test_waiting_for_an_input_or_a_neighbour_is_no_run_time(rt, gate):
     assert times_of(exe).proofs_wanted >= Cost().proofs_wanted - 1  # If it was slow to look.
 
 
+@pytest.mark.cpu("elsewhere no program is taken to be short before it has run")
 def test_a_short_job_uses_a_device_that_waits_for_a_gang(devices, gate):
     with pa.Runtime(devices[:2], max_in_flight=1) as rt:
         held, tiny = build(rt, gate.program, X), build(rt, add_one, X)

@@ -167,6 +167,7 @@ async def test_a_call_of_run_ends_once(one_slot, gated, blocker, cut_in):
 
 
 @pytest.mark.parametrize("moment", ["enter", "leave"])
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 def test_a_job_that_comes_during_a_visit_waits_for_its_slot(one_slot, cut_in, moment):
     exe, futures, queued = build(one_slot, add_one, X), [], []
 
@@ -179,6 +180,7 @@ def test_a_job_that_comes_during_a_visit_waits_for_its_slot(one_slot, cut_in, mo
     assert (queued, exe.statistics().succeeded, exe.statistics().launches) == ([1], 2, 2)
 
 
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 def test_a_close_waits_for_a_visit(one_slot, cut_in):
     exe, was_stopped = build(one_slot, add_one, X), []
 
@@ -192,6 +194,7 @@ def test_a_close_waits_for_a_visit(one_slot, cut_in):
     assert has_stopped(one_slot)
 
 
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 def test_no_visit_begins_once_the_runtime_is_closed(one_slot, cut_in):
     exe = build(one_slot, add_one, X)
     cut_in(Visitors, "enter", before=lambda: begin_closing(one_slot))
@@ -327,6 +330,7 @@ async def test_a_close_does_not_wait_for_a_blocked_poller(one_slot, gate):
 
 @pytest.mark.anyio
 @pytest.mark.usefixtures("patient_pollers")
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 async def test_a_poller_does_not_end_a_launch_that_a_worker_has_taken(one_slot, gate, cut_in):
     exe, pending = await one_slot.compile(lambda x: x[0], ONES), gate.pending_ones()
     cut_in(Dispatcher, "poll", after=gate.open)
@@ -337,6 +341,7 @@ async def test_a_poller_does_not_end_a_launch_that_a_worker_has_taken(one_slot, 
 
 
 @pytest.mark.anyio
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 async def test_a_launch_is_not_left_to_a_poller_if_a_job_has_begun_to_wait(one_slot, gate, cut_in):
     exe, futures = await one_slot.compile(lambda x: x[0], ONES), []
     cut_in(Dispatcher, "poll", before=lambda: futures.append(exe.submit(ONES)))
@@ -346,6 +351,7 @@ async def test_a_launch_is_not_left_to_a_poller_if_a_job_has_begun_to_wait(one_s
 
 @pytest.mark.anyio
 @pytest.mark.usefixtures("patient_pollers")
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 async def test_a_batch_that_is_taken_from_its_poller_is_not_launched_again(
     one_slot, cut_in, monkeypatch
 ):

@@ -107,6 +107,7 @@ func.func @main(%x: tensor<4096xf32> {tf.aliasing_output = 0 : i32}) -> tensor<4
 @pytest.mark.parametrize(
     "program", [jax.jit(lambda x: [x + x], donate_argnums=0), DOUBLE_IN_PLACE], ids=["jit", "text"]
 )
+@pytest.mark.cpu("elsewhere the replica axis takes a copy")
 def test_a_result_goes_back_in_without_a_copy(rt, program):
     def addresses(array):
         return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]

@@ -133,6 +133,7 @@ def test_a_part_runs_alone_where_devices_never_communicate(devices, gate):
     assert rt.statistics().devices[3].launches == 1
 
 
+@pytest.mark.cpu("elsewhere parts that read their ids are gathered")
 def test_a_part_that_runs_alone_keeps_its_replica_and_partition(rt):
     def mark(x):
         return x + jnp.arange(4.0) + 10 * jax.lax.axis_index("replica")
@@ -146,6 +147,7 @@ def test_a_part_that_runs_alone_keeps_its_replica_and_partition(rt):
         assert (result.tolist(), ids_of(result)) == (expected, [device])
 
 
+@pytest.mark.cpu("elsewhere parts that read their ids are gathered")
 def test_a_part_of_stablehlo_keeps_its_replica_id(rt):
     text = """func.func @main() -> tensor<ui32> {
       %id = stablehlo.replica_id : tensor<ui32>
