@@ -25,7 +25,7 @@ GROUPS = [
     ["devices/test_weights.py", "devices/test_ownership.py", "formers/test_pjrt_calls.py"],
     ["formers/test_batching.py"],
     ["devices/test_sharded.py", "programs/test_saved.py"],
-    ["api/test_like_jit.py"],
+    ["api/test_calls.py"],
 ]
 PYTEST = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
 SELECTION = ["-m", "not slow", "-k", "not trio and not uvloop"]
@@ -115,7 +115,8 @@ def main(environment):
         left = SECONDS_IN_ALL - spare - (time.monotonic() - began)
         succeeded, output, errors = run(arguments, left, environment)
         if is_tests:
-            skips = dict.fromkeys(re.findall(r"^SKIPPED .*?: (.*)", output, re.M))
+            reasons = re.findall(r"^SKIPPED .*?: (.*)", output, re.M)
+            skips = {re.sub(r"\d devices, .*", "more devices", why): None for why in reasons}
             last = output.rpartition("\n")[2]
             lines = [f"{'ok' if succeeded else 'FAILED':<7}{title}", last]
             print("\n         ".join([*lines, *(f"skipped: {why}" for why in skips)]), flush=True)

@@ -30,7 +30,10 @@ from support import (
 import pjrt_async as pa
 from pjrt_async._core import Launch, attend, speed
 
-pytestmark = pytest.mark.anyio
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.cpu("its costs and library calls decide what a caller launches"),
+]
 
 
 @contextlib.asynccontextmanager

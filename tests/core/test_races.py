@@ -215,6 +215,7 @@ def test_a_gang_reaches_xla_after_a_visit_that_came_first(rt, cut_in):
     same(futures[0].result(PATIENCE), 2 * rows + 2)
 
 
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 def test_two_threads_donate_one_array_and_one_takes_the_fast_path(one_slot, cut_in):
     exe, state = build(one_slot, jax.jit(add_one, donate_argnums=0), X), jnp.asarray(X) + 0
 
@@ -427,6 +428,7 @@ async def test_a_batch_that_is_lost_before_it_reaches_xla_is_not_run(one_slot, g
     assert not gate.seen
 
 
+@pytest.mark.cpu("elsewhere a worker makes the first launch")
 def test_a_visit_ends_after_the_runtime_has_given_up(one_slot, cut_in):
     exe = build(one_slot, add_one, X)
     cut_in(Visitors, "enter", after=lambda: give_up(one_slot))
