@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import os
 import runpy
@@ -73,7 +74,8 @@ def test_greedy_text_is_the_same_alone_and_among_16_users(likeliest):
             return [int(token) async for token in writer.tokens(prompt, *sampling, limit=limit)]
 
         async with pa.Runtime(jax.devices("cpu")[:1]) as runtime:
-            writer = await gpt2["Writer"].load(runtime)
+            batching = dataclasses.replace(gpt2["BATCHING"], sizes=(4,))  # Fewer compiles.
+            writer = await gpt2["Writer"].load(runtime, batching)
             together = await asyncio.gather(*map(complete, prompts, range(4, 20)))
             assert [await complete(prompts[i], 4 + i) for i in (0, 15)] == together[::15]
             one, same, other = await asyncio.gather(
