@@ -176,8 +176,8 @@ class Dispatcher:
 
     # For a former of riders. All but the first are called under the lock.
 
-    def review(self, change: Callable[[float], None]) -> None:
-        """A pass, in which `change` takes the time."""
+    def review(self, change: Callable[[float], Job | None]) -> None:
+        """A pass. `change` takes the time, and may return a job whose loop can take a launch."""
         self._pass(change)
 
     def end_rider(self, rider: Rider, error: Error | None, now: float) -> None:

@@ -97,6 +97,18 @@ async def test_overlapping_steps_run_in_order_even_behind_an_input_that_is_late(
         assert await gather(*steps, release()) == [10, 11, 111, 1111, None]
 
 
+@pytest.mark.parametrize("inline", [True, False])
+def test_a_loop_launches_a_quick_step_itself_unless_it_is_forbidden(inline, steady_machine):
+    async def main():
+        async with pa.Runtime(jax.devices("cpu")[:1], inline=inline) as rt:
+            adder = await rt.compile_sequences(count_from, add, ZERO, inputs=(ZERO,), slots=1)
+            async with adder.open(0) as sequence:
+                assert [await sequence.step(1) for _ in range(50)] == list(range(1, 51))
+            return adder._queue.flow.meter.launches[(0,), True]
+
+    assert (anyio.run(main) > 0) == inline
+
+
 async def test_futures_are_arguments_and_inputs(shared, adder):
     double = await shared["rt"].compile(lambda x: refuse_negative(x) * 2, ZERO)
     async with adder.open(double.submit(4)) as sequence:

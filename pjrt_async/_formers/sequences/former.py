@@ -80,7 +80,8 @@ class SequencesFormer:
         self, session: Session, values: list[Any], terms: Terms, arrived: float, loop: Loop
     ) -> StepCall:
         call = StepCall(self._calls, values, terms, arrived)
-        call.session, call.has_inputs, call.is_launched = session, False, False
+        call.session = session
+        call.has_inputs = call.is_launched = call.is_attended = False
         call.loop, call.place = loop, loop.new_place()
         conditions: abc.Sequence[Outcome[Any]] = ()
         call.is_on_host = True
@@ -92,18 +93,32 @@ class SequencesFormer:
         if not (call.is_on_host and terms.timeout == inf and self.dispatcher.board(call)):
             self.dispatcher.admit(call, conditions)
         if loop not in self._gathering:
-            self._review_after_this_turn(loop)
+            self._review_after_this_turn(loop, call)
         return call
 
-    def _review_after_this_turn(self, loop: Loop) -> None:
+    def _review_after_this_turn(self, loop: Loop, call: StepCall | None = None) -> None:
         """The loop's other tasks may have calls too, and would otherwise miss the launch."""
         if loop not in self._gathering:
             self._gathering.add(loop)
-            run_all(loop.call_soon(functools.partial(self._end_turn, loop)))
+            run_all(loop.call_soon(functools.partial(self._end_turn, loop, call)))
 
-    def _end_turn(self, loop: Loop) -> None:
+    def _end_turn(self, loop: Loop, call: StepCall | None) -> None:
+        """Like a caller of an executable, the loop itself sees a quick step through."""
+        dispatcher, taker = self.dispatcher, None if loop.is_closed() else call
         self._gathering.discard(loop)
-        self.dispatcher.review(self._review_all)
+        dispatcher.review(functools.partial(self._review_all, taker))
+        if taker is None or (launch := taker.launch) is None:
+            return
+        try:
+            taker.launch = None
+            launch.issue()
+            began = launch.began + launch.excused
+            if dispatcher.visitors.hold(launch.variant, launch.is_ready, began, inf):
+                launch.collect()
+                dispatcher.finish_here(launch, loop)
+        finally:
+            if launch.on_caller:
+                dispatcher.hand_over(launch)
 
     # Under the lock.
 
@@ -165,10 +180,13 @@ class SequencesFormer:
             for each in pool.starting
         )
 
-    def _review_all(self, now: float) -> None:
+    def _review_all(self, taker: StepCall | None, now: float) -> StepCall | None:
         for pool in self._pools:
             if pool.ready or pool.starting:
                 self.review(pool, now)
+        if taker is not None:
+            taker.is_attended = True
+        return taker
 
     def _seat(self, sequence: Sequence, pool: Pool, now: float) -> None:
         sequence.pool, sequence.slot = pool, pool.free.pop()

@@ -226,12 +226,17 @@ class Session(Sequence):
 class StepCall(Rider):
     """It is counted nowhere: its variant has a queue of its own."""
 
-    __slots__ = ("has_inputs", "is_launched", "is_on_host", "session")
+    __slots__ = ("has_inputs", "is_attended", "is_launched", "is_on_host", "session")
     noun = "a step"
     session: Session
     has_inputs: bool
     is_launched: bool
     is_on_host: bool  # Whether all its inputs are numpy's.
+    is_attended: bool  # Whether its loop is at hand, to see a launch through.
+
+    @property
+    def needs_a_worker(self) -> bool:
+        return not self.is_attended
 
     def board(self) -> bool:
         session = self.session

@@ -9,15 +9,16 @@ import functools
 import heapq
 from collections.abc import Hashable, Iterable, Iterator
 from math import inf
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
 from ..._arguments.staging import WORTH_ALIGNING_BYTES
-from ..._core import Launch, Variant, as_error
+from ..._core import Job, Launch, Variant, as_error
 from ..._core.launch import Endings
-from ..._errors import Error, InvalidArgument
+from ..._errors import Error, ExecutionError, InvalidArgument
 from ..._pjrt import arrays
 from ..._pjrt.arrays import Array, download
 from ..._scheduler import ENDED, Scheduler, Turn
@@ -27,6 +28,9 @@ from .jobs import NO_OUTPUT, Sequence, Session, StepCall, wake
 
 if TYPE_CHECKING:
     from .former import Pool, SequencesFormer
+
+# What a launch may take of a loop for each call that it answers: less than that call itself took.
+_SECONDS_A_CALL = 4e-6
 
 
 class _PoolLaunch(Launch):
@@ -49,6 +53,7 @@ class _PoolLaunch(Launch):
         self._live = dict(pool.started)
         self._results: dict[Sequence, tuple[Any, bool]] = {}  # An output, and whether it is done.
         self._errors: dict[Sequence, Error] = {}
+        self._refused: dict[Sequence, Error] = {}  # Their calls fail, and their states stay.
         self._size = 0  # With filler.
         self._snapshot: Any = None
 
@@ -62,6 +67,10 @@ class _PoolLaunch(Launch):
 
     def conclude(self, scheduler: Scheduler, now: float) -> Endings:
         former, pool = self._former, self._pool
+        if len(self._results) < len(self.jobs):  # Such as after Ctrl-C on a caller's thread.
+            for sequence in self._unanswered():
+                broken = self.error or ExecutionError("a launch was interrupted")
+                self._errors.setdefault(sequence, broken)
         self.error = self.error or next(iter(self._errors.values()), None)
         for sequence, error in self._errors.items():
             former.dispatcher.end_rider(sequence, error, now)
@@ -70,6 +79,7 @@ class _PoolLaunch(Launch):
         if readers := [sequence for sequence in self.jobs if sequence.unread]:
             former.dispatcher.notify(functools.partial(wake, readers))
         scheduler.finish_turn(self.seat, self.succeeded, now)
+        self.outputs = self.outputs and []  # Whoever keeps the launch must not keep the states.
         pool.turn = None
         former.review(pool, now)
         return endings
@@ -88,17 +98,17 @@ class _PoolLaunch(Launch):
             meter.fold()
 
     def _start(self) -> list[Array]:
-        """It waits for each program, since the next may depend on how that one ends."""
         if (weights := self.variant.weights) is not None:
             self._snapshot = weights.current
         try:
-            self._run()
+            return self._run()
         except Exception as error:
-            self._fail([each for each in self.jobs if each not in self._results], error)
-        return []
+            self._fail(self._unanswered(), error)
+            return []
 
-    def _distribute(self) -> None:
-        pass
+    def _unanswered(self) -> list[Sequence]:
+        answered = {*self._results, *self._refused}
+        return [each for each in self.jobs if each not in answered and each.state is not ENDED]
 
     def _launch(self, variant: Variant, values: list[Any]) -> list[Array]:
         launcher = variant.launchers[self._pool.devices]
@@ -112,7 +122,8 @@ class _PoolLaunch(Launch):
             self._errors.setdefault(live[slot], error)
         self._live = {slot: each for slot, each in live.items() if each not in self._errors}
 
-    def _run(self) -> None:
+    def _run(self) -> list[Array]:
+        """Run its programs one after another. It may leave the last for `collect`."""
         raise NotImplementedError
 
     def _deliver(self, now: float) -> Endings:
@@ -145,11 +156,15 @@ class StartLaunch(_PoolLaunch):
                 sequence.arrived, self.seat.launched, self.seat.devices, self.rows
             )
 
-    def _run(self) -> None:
+    def collect(self) -> None:
+        pass
+
+    def _run(self) -> list[Array]:
         for group in self._groups.values():
             sound = [sequence for sequence in group if self._fetch(sequence)]
             for piece, size in _cut(sound, self._kit.start_pieces(len(sound))):
                 self._start_piece(piece, size)
+        return []
 
     def _fetch(self, sequence: Sequence) -> bool:
         bucket = self._buckets[sequence]
@@ -220,7 +235,8 @@ class StepLaunch(_PoolLaunch):
             if (call := sequence.next_call()) is not None:
                 self._calls[sequence], self._values[sequence.slot] = call, call.values
                 call.is_launched = True
-        self._refused: dict[Sequence, Error] = {}  # Their calls fail, and their states stay.
+        self._running: tuple[list[Sequence], dict[int, int], list[Array]] | None = None
+        self._stepped_at = self._ready_at = 0.0  # Of its last program.
         self._pieces = list(former.kit.step_pieces(len(jobs)))
         super().__init__(turn, former, pool, jobs, former.kit.steps[self._pieces[0][1]])
 
@@ -230,7 +246,27 @@ class StepLaunch(_PoolLaunch):
     def record(self, now: float) -> LaunchRecord:
         return super().record(now)._replace(arrivals=[c.arrived for c in self._calls.values()])
 
-    def _run(self) -> None:
+    @property
+    def excused(self) -> float:
+        return max(0.0, self._stepped_at - self.began) + len(self._calls) * _SECONDS_A_CALL
+
+    def suits(self, job: Job) -> bool:
+        calls = self._calls.values()
+        return (
+            self.variant.speed.quick
+            and self.variant.is_on_host
+            and len(calls) == len(self.jobs)
+            and all(call.loop is job.loop and call.is_on_host for call in calls)
+        )
+
+    def collect(self) -> None:
+        if self._running is not None:
+            self._collect_piece()
+        if self._results and len(self._pieces) == 1:
+            now, excused = self._ready_at, self.excused
+            self.variant.speed.note_run(self.launching - excused, now - self.began - excused, now)
+
+    def _run(self) -> list[Array]:
         for sequence, call in self._calls.items():
             if not call.is_on_host:
                 try:
@@ -244,15 +280,18 @@ class StepLaunch(_PoolLaunch):
             jobs = [sequence for sequence in jobs if sequence not in self._refused]
             self._pieces = list(self._kit.step_pieces(len(jobs)))
         for piece, size in _cut(jobs, self._pieces):
+            if self._running is not None:
+                self._collect_piece()
             if self._errors:  # An earlier piece may have taken some of these along.
                 piece = [sequence for sequence in piece if sequence not in self._errors]
             try:
                 if piece:
-                    self._step_piece(piece, size)
+                    self._issue_piece(piece, size)
             except Exception as error:
                 self._fail(piece, error)
+        return [] if self._running is None else self._running[-1]
 
-    def _step_piece(self, piece: list[Sequence], size: int) -> None:
+    def _issue_piece(self, piece: list[Sequence], size: int) -> None:
         kit, states, count = self._kit, self._pool.states, len(self._kit.state)
         self._size += size
         block, (sources, rows) = states.arrange([each.slot for each in piece], size, self._live)
@@ -260,11 +299,25 @@ class StepLaunch(_PoolLaunch):
         if kit.columns:
             table = zip(*map(self._values.__getitem__, sources), strict=True)
             values = [*block, *map(_stacked, kit.columns, table)]
+        self._stepped_at = monotonic()
         outputs = self._launch(kit.steps[size], values)
         states.update(outputs[:count])
-        hosts = kit.packing.unpack(_fetched(outputs[count:]))
-        arrays.block_until_ready(outputs)
-        is_done = hosts.pop().tolist() if kit.has_done else [False] * size
+        self._running = piece, rows, outputs
+
+    def _collect_piece(self) -> None:
+        assert self._running is not None
+        (piece, rows, outputs), self._running = self._running, None
+        try:
+            hosts = _fetched(outputs[len(self._kit.state) :])
+            arrays.block_until_ready(outputs)
+            self._ready_at = monotonic()
+            self._share_out(piece, rows, self._kit.packing.unpack(hosts))
+        except Exception as error:
+            self._fail(piece, error)
+
+    def _share_out(self, piece: list[Sequence], rows: dict[int, int], hosts: list[Any]) -> None:
+        kit = self._kit
+        is_done = hosts.pop().tolist() if kit.has_done else [False] * kit.slots
         # Each gets copies: a view would keep the others' outputs alive, and show them.
         own = [rows[sequence.slot] for sequence in piece]
         leaves = [[host[row, ...].copy() for row in own] for host in hosts]
