@@ -165,7 +165,7 @@ def compare_steps(runtime, settings):
 
     choices = {n: functools.partial(in_threads, n) for n in (1, 2, 6)}
     turns = {"ours": in_sequences, "threads": choices[best_of(choices, 1)]}
-    own, threads = take_turns(turns, 2 * settings.rounds - 1).values()
+    own, threads = take_turns(turns, 2 * settings.rounds + 1).values()
     print_header("Load", "Steps/s", "to_thread", "Ratio")
     cells = (
         f"{np.median(own):,.0f}",
@@ -213,7 +213,7 @@ def main():
     parser.add_argument("--loads", nargs="+", choices=loads, default=loads)
     parser.add_argument("--slots", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=64, help="mixed ones are up to 1.5 times it")
-    parser.add_argument("--rounds", type=int, default=3, help="the mixed load has only one")
+    parser.add_argument("--rounds", type=int, default=2, help="the mixed load has only one")
     parser.add_argument("--seconds", type=float, default=0.5, help="of a round of the tiny step")
     parser.add_argument("--peak-of", choices=["ours", "plain"], help=argparse.SUPPRESS)
     settings = parser.parse_args()
