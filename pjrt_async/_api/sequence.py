@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from .._core import USUAL, Accounts, Terms
 from .._errors import Error, InvalidArgument, JobCancelled, QueueFull, checked_seconds
 from .._formers import sequences
-from .._formers.sequences import Generation, SequencesFormer, Session
+from .._formers.sequences import Generation, OpenSequence, SequencesFormer
 from .._futures import Future, Outcome
 from .._futures.exits import note_interruption
 from .._loops import Loop, checkpoint, loop_if_unhindered, required_loop, uninterrupted
@@ -125,7 +125,7 @@ class Outputs(_Claim[Generation]):
         self._job.unread.clear()
 
 
-class Sequence(_Claim[Session]):
+class Sequence(_Claim[OpenSequence]):
     """Made by `Sequences.open`. It has its slot within `async with`.
 
     Attributes:
@@ -163,15 +163,15 @@ class Sequence(_Claim[Session]):
         A call that is cancelled or times out before its launch leaves the state as it was. After
         that the step is taken, and only its output is lost.
         """
-        now, session, call = monotonic(), self._job, None
+        now, opened, call = monotonic(), self._job, None
         try:
             if (loop := loop_if_unhindered(now)) is None:
                 # Not `checkpoint`: while that yields, a later call could overtake this one.
                 await (loop := required_loop()).raise_if_cancelled()
-            if (former := session.former) is None or not session.is_open:
+            if (former := opened.former) is None or not opened.is_open:
                 raise self._refusal()
             terms = USUAL if timeout is None else Terms(0, checked_seconds("timeout", timeout))
-            call = former.step(session, former.kit.inputs.check(inputs), terms, now, loop)
+            call = former.step(opened, former.kit.inputs.check(inputs), terms, now, loop)
             del inputs, former
             await call.place
             loop.slice_owner = 0

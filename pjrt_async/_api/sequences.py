@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core import Queue, Terms
 from .._errors import ExecutableDeleted, InvalidArgument, checked_int, checked_seconds, lets_go
-from .._formers.sequences import Generation, SequencesFormer, Session
+from .._formers.sequences import Generation, OpenSequence, SequencesFormer
 from .._programs import compile_errors
 from .._telemetry.stats import ExecutableStatistics, total
 from .builder import Site
@@ -106,8 +106,8 @@ class Sequences:
         now, (former, _) = monotonic(), self._live()
         idle = inf if idle_timeout is None else checked_seconds("idle_timeout", idle_timeout)
         terms, values = _terms(priority, timeout), self._checked(former, args, keywords)
-        former.prepare(session := Session(former.variant, values, terms, now, idle))
-        return Sequence(session, former, self._accounts)
+        former.prepare(opened := OpenSequence(former.variant, values, terms, now, idle))
+        return Sequence(opened, former, self._accounts)
 
     def statistics(self) -> SequencesStatistics:
         def read() -> SequencesStatistics:

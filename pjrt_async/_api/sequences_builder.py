@@ -171,7 +171,7 @@ class SequencesBuild(Build):
         # A bulky pool is never copied whole.
         blocks = [n for n in steps if n < slots or not is_bulky] if functions.state else []
         stored = sorted({*blocks, *start_sizes}) if functions.state else []
-        loads, stores, judges = self._helpers(
+        loads, stores, judges = self._compile_small(
             request,
             {n: functions.load(slots, n) for n in blocks},
             {n: functions.store(slots, n) for n in stored},
@@ -216,7 +216,9 @@ class SequencesBuild(Build):
             stores=stores,
         )
 
-    def _helpers(self, request: Request, *kinds: dict[int, Traceable]) -> list[dict[int, Variant]]:
+    def _compile_small(
+        self, request: Request, *kinds: dict[int, Traceable]
+    ) -> list[dict[int, Variant]]:
         """They take no weights, and so little time to compile that nobody is told of them."""
 
         def finish(compile_it: Callable[[], Program]) -> Program:

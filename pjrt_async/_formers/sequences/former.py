@@ -18,7 +18,7 @@ from ..._futures import Outcome, run_all
 from ..._loops import Loop
 from ..._scheduler import QUEUED, RUNNING, Cost, Flow, Turn
 from ..._scheduler.heap import Heap
-from .jobs import Sequence, Session, StepCall
+from .jobs import OpenSequence, Sequence, StepCall
 from .kit import Kit
 from .launches import StartLaunch, StepLaunch
 from .states import States
@@ -77,10 +77,10 @@ class SequencesFormer:
         self._review_after_this_turn(loop)
 
     def step(
-        self, session: Session, values: list[Any], terms: Terms, arrived: float, loop: Loop
+        self, opened: OpenSequence, values: list[Any], terms: Terms, arrived: float, loop: Loop
     ) -> StepCall:
         call = StepCall(self._calls, values, terms, arrived)
-        call.session = session
+        call.opened = opened
         call.has_inputs = call.is_launched = call.is_attended = False
         call.loop, call.place = loop, loop.new_place()
         conditions: abc.Sequence[Outcome[Any]] = ()

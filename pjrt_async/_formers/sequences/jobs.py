@@ -159,7 +159,7 @@ class Generation(Sequence):
             self.dispatcher.scheduler.bring_forward(self, now + _GRACE_SECONDS)
 
 
-class Session(Sequence):
+class OpenSequence(Sequence):
     """It is ready when its caller has asked for a step. `unread` gets only its first output."""
 
     def __init__(
@@ -226,9 +226,9 @@ class Session(Sequence):
 class StepCall(Rider):
     """It is counted nowhere: its variant has a queue of its own."""
 
-    __slots__ = ("has_inputs", "is_attended", "is_launched", "is_on_host", "session")
+    __slots__ = ("has_inputs", "is_attended", "is_launched", "is_on_host", "opened")
     noun = "a step"
-    session: Session
+    opened: OpenSequence
     has_inputs: bool
     is_launched: bool
     is_on_host: bool  # Whether all its inputs are numpy's.
@@ -239,41 +239,41 @@ class StepCall(Rider):
         return not self.is_attended
 
     def board(self) -> bool:
-        session = self.session
-        if (pool := session.pool) is None or session.state is ENDED:
+        opened = self.opened
+        if (pool := opened.pool) is None or opened.state is ENDED:
             return False
         self.has_inputs = True
-        if session.calls or session.is_stepping or session.alarm is not None:
+        if opened.calls or opened.is_stepping or opened.alarm is not None:
             self.on_admission()
-            session.go_on(self.arrived)
+            opened.go_on(self.arrived)
         else:  # The same, without the calls.
-            session.calls.append(self)
-            pool.ready[session] = None
+            opened.calls.append(self)
+            pool.ready[opened] = None
         return True
 
     def on_admission(self) -> None:
-        if (session := self.session).state is not ENDED:
-            session.calls.append(self)
-            session.dispatcher.scheduler.lift_deadline(session)
+        if (opened := self.opened).state is not ENDED:
+            opened.calls.append(self)
+            opened.dispatcher.scheduler.lift_deadline(opened)
 
     def enqueue(self, scheduler: Scheduler, now: float) -> None:
-        session, self.has_inputs = self.session, True
-        if session.state is ENDED:
-            session.dispatcher.end_rider(self, session.refusal(), now)
+        opened, self.has_inputs = self.opened, True
+        if opened.state is ENDED:
+            opened.dispatcher.end_rider(self, opened.refusal(), now)
             return
-        session.go_on(now)
+        opened.go_on(now)
         if self.inputs:  # Otherwise its caller's loop sees to that, at the end of its turn.
-            session.review(now)
+            opened.review(now)
 
     def lateness(self) -> Error:
         what = "was taken, but did not finish" if self.is_launched else "was not taken"
         return DeadlineExceeded(f"a step of {self.variant.queue.name!r} {what} within its timeout")
 
     def leave(self, now: float) -> None:
-        if self in (session := self.session).calls:
-            session.calls.remove(self)
-            session.go_on(now)
-            session.review(now)
+        if self in (opened := self.opened).calls:
+            opened.calls.remove(self)
+            opened.go_on(now)
+            opened.review(now)
 
 
 def wake(sequences: list[Sequence]) -> Callbacks:

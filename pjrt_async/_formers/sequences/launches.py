@@ -24,7 +24,7 @@ from ..._pjrt.arrays import Array, download
 from ..._scheduler import ENDED, Scheduler, Turn
 from ..._telemetry.meters import MOST_SAMPLES, LaunchRecord
 from ..columns import Column, SharedColumn
-from .jobs import NO_OUTPUT, Sequence, Session, StepCall, wake
+from .jobs import NO_OUTPUT, OpenSequence, Sequence, StepCall, wake
 
 if TYPE_CHECKING:
     from .former import Pool, SequencesFormer
@@ -330,7 +330,7 @@ class StepLaunch(_PoolLaunch):
         former.flow.steps += len(self._results)
         former.histograms.step_rows.samples.append(self.rows)
         for sequence, error in self._refused.items():
-            assert isinstance(sequence, Session)
+            assert isinstance(sequence, OpenSequence)
             sequence.is_stepping = False
             former.dispatcher.end_rider(self._calls[sequence], error, now)
             sequence.go_on(now)
@@ -339,7 +339,7 @@ class StepLaunch(_PoolLaunch):
                 continue
             if (call := self._calls.get(sequence)) is not None and call.state is not ENDED:
                 call.result = output
-                call.session.calls.popleft()
+                call.opened.calls.popleft()
                 answered.append(call)
             sequence.steps += 1
             sequence.on_step(output, is_done, now)
