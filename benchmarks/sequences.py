@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import functools
+import gc
 import importlib
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import psutil
 from common import EXAMPLES, best_of, print_header, print_machine, print_row, take_turns
 
 import pjrt_async as pa
+from pjrt_async._api.heap import trim_heap
 
 PROMPT = 16
 WIDTH, OPEN = 32, 64  # Of the recurrent step.
@@ -199,6 +201,8 @@ def peak_while_serving(server, slots):
             samples.append(process.memory_info().rss)
 
     asyncio.run(server.serve(requests([2] * slots)))
+    gc.collect()
+    trim_heap()  # As `compile_sequences` does, so that neither counts its compiler's leavings.
     (sampler := threading.Thread(target=sample)).start()
     for lengths in ([3] * 2 * slots, range(2, slots + 2)):
         asyncio.run(server.serve(requests(lengths)))

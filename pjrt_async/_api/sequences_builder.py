@@ -38,6 +38,7 @@ from .._programs.statics import as_users_see
 from .._programs.steps import Done, StepFunctions, Traceable, is_key
 from .builder import Build, Site
 from .compiles import compiles
+from .heap import trim_heap
 from .settings import Settings
 from .version import Version
 
@@ -129,7 +130,8 @@ class SequencesBuild(Build):
                 executable_bytes=version.resident.executable_bytes
                 + sum(program.loaded.code_bytes() for program in programs),
             )
-            return version
+        trim_heap()
+        return version
 
     def install(self, version: Version) -> None:
         variants = [*version.variants.values(), *self.kit.steps.values()]
