@@ -1,6 +1,6 @@
-"""What it costs to see inside: counting a job, scraping many executables, and a timeline.
+"""What it costs to see inside: counting, registering, spans, scraping and a timeline.
 
-python benchmarks/metrics.py [--executables 100] [--seconds 2] [--rounds 5]
+python benchmarks/metrics.py [--only-calls] [--executables 100] [--seconds 2] [--rounds 5]
 """
 
 import argparse
@@ -18,6 +18,8 @@ import common
 import jax
 import numpy as np
 import prometheus_client
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
 
 import pjrt_async as pa
 from pjrt_async._scheduler import Flow, Scheduler
@@ -80,6 +82,38 @@ def counting(rounds):
         common.print_row(title, f"{seconds / len(jobs) * 1e6:.2f}")
 
 
+def calls(seconds, rounds):
+    """Each turn has its own runtime: while one is registered, every loop has its timer."""
+    lowered, registry = jax.jit(add_one).lower(X), prometheus_client.CollectorRegistry()
+    setups = {
+        "Nothing registered": lambda _: None,
+        "Nothing again, for the noise": lambda _: None,
+        "Metrics": lambda runtime: pa.prometheus.register(runtime, registry),
+        "Spans, off": lambda runtime: pa.opentelemetry.register(
+            runtime, trace.NoOpTracerProvider()
+        ),
+        "Spans, on": functools.partial(pa.opentelemetry.register, tracer_provider=TracerProvider()),
+    }
+
+    async def microseconds(setup, callers):
+        async with pa.Runtime() as runtime:
+            setup(runtime)
+            executable = await runtime.compile(lowered)
+            for length in (seconds / 200, seconds / 30):  # The first warms up.
+                rate = await common.closed_loop(lambda _: executable.run(X), callers, length)
+            return 1e6 / rate
+
+    with pa.Runtime() as keeper:
+        kept = asyncio.run(keeper.compile(lowered))  # noqa: F841  (So that XLA compiles once.)
+        for callers in (1, 16):
+            contenders = {k: functools.partial(microseconds, v, callers) for k, v in setups.items()}
+            figures = common.take_turns(contenders, 6 * rounds)
+            common.print_header(f"A tiny call, {callers} at a time", "µs", "Over nothing")
+            for title, values in figures.items():
+                ratio = np.median(values / figures["Nothing registered"])
+                common.print_row(title, f"{np.median(values):.2f}", f"{ratio:.3f}")
+
+
 @contextlib.contextmanager
 def scraping(fetch):
     """One scrape after another, so that every call meets one."""
@@ -140,11 +174,11 @@ def timeline(runtime, executable, seconds, rounds):
             return 1e6 / await common.closed_loop(lambda _: executable.run(X), 1, seconds / 4)
 
     with tempfile.TemporaryDirectory() as folder:
-        trace = functools.partial(runtime.trace, pathlib.Path(folder, "timeline.json"))
+        tracing = functools.partial(runtime.trace, pathlib.Path(folder, "timeline.json"))
         figures = common.take_turns(
             {
                 "Without a timeline": functools.partial(microseconds, contextlib.nullcontext),
-                "With a timeline": functools.partial(microseconds, trace),
+                "With a timeline": functools.partial(microseconds, tracing),
             },
             rounds,
         )
@@ -165,6 +199,7 @@ async def compile_all(runtime, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only-calls", action="store_true", help="stop after the first tables")
     parser.add_argument("--executables", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=2.0, help="of load in each round")
     parser.add_argument("--rounds", type=int, default=5)
@@ -173,6 +208,9 @@ def main():
         parser.error("expected at least 2 executables, some seconds and 1 round")
     with pa.Runtime() as runtime:
         common.print_machine(runtime)
+        calls(args.seconds, args.rounds)
+        if args.only_calls:
+            return
         counting(args.rounds)
         executables = asyncio.run(compile_all(runtime, args.executables))
         scrapes(runtime, executables, args.seconds, args.rounds)
