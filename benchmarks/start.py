@@ -76,9 +76,10 @@ def measure(runtime, name, shapes, rounds, folder):
         return [jitted.lower(weights, X.repeat(size, 0)).compile() for size in sizes]
 
     async def seconds(start):
-        began = time.perf_counter()
+        """On the wall, and of all cores."""
+        began, used = time.perf_counter(), time.process_time()
         ready = await start()  # noqa: F841  (Freeing it is no part of a start.)
-        return time.perf_counter() - began
+        return time.perf_counter() - began, time.process_time() - used
 
     from_the_cache = functools.partial(ours, lambda: caching_in(folder), cached)
     path.write_bytes(asyncio.run(from_the_cache()).serialize())
@@ -92,10 +93,11 @@ def measure(runtime, name, shapes, rounds, folder):
     figures = common.take_turns(
         {title: functools.partial(seconds, start) for title, start in starts.items()}, rounds
     )
-    common.print_header(f"{name}, {shapes} shapes", "Seconds", "Times as fast")
+    common.print_header(f"{name}, {shapes} shapes", "Seconds", "Cores busy", "Times as fast")
     for title, values in figures.items():
-        ratio = np.median(figures["One after another"] / values)
-        common.print_row(title, f"{np.median(values):.2f}", f"{ratio:.2f}")
+        wall, cpu = values.T
+        columns = wall, cpu / wall, figures["One after another"][:, 0] / wall
+        common.print_row(title, *(f"{np.median(column):.2f}" for column in columns))
 
 
 def main():

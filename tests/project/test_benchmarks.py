@@ -32,7 +32,7 @@ SMALLEST = {
         "pa.bench, open loop",
         "mlperf_loadgen",
     ),
-    "metrics": ("--executables 2 --rounds 1 --seconds 0.05", "With a timeline", ""),
+    "metrics": ("--executables 2 --rounds 1 --seconds 0.05", "With a timeline", "opentelemetry"),
     "peers": (
         "--workloads random collective adam --devices 4 --runs 1 --rounds 1 --seconds 0.01 "
         "--pauses 1",
@@ -45,6 +45,7 @@ SMALLEST = {
         "",
     ),
     "sequences": ("--slots 2 --tokens 2 --rounds 1 --seconds 0.01", "Peak while", "tokenizers"),
+    "start": ("--models mlp --shapes 2 --rounds 1", "From a saved file", ""),
 }
 
 
