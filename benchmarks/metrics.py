@@ -26,6 +26,7 @@ from pjrt_async._scheduler import Flow, Scheduler
 from pjrt_async._telemetry.meters import MOST_SAMPLES, SECONDS
 
 X = np.ones(4, np.float32)
+BURST = 128
 
 
 def add_one(x):
@@ -84,7 +85,8 @@ def counting(rounds):
 
 def calls(seconds, rounds):
     """Each turn has its own runtime: while one is registered, every loop has its timer."""
-    lowered, registry = jax.jit(add_one).lower(X), prometheus_client.CollectorRegistry()
+    jitted = jax.jit(add_one)
+    lowered, registry = jitted.lower(X), prometheus_client.CollectorRegistry()
     setups = {
         "Nothing registered": lambda _: None,
         "Nothing again, for the noise": lambda _: None,
@@ -95,23 +97,39 @@ def calls(seconds, rounds):
         "Spans, on": functools.partial(pa.opentelemetry.register, tracer_provider=TracerProvider()),
     }
 
-    async def microseconds(setup, callers):
+    async def turn(setup, callers):
+        """Seconds for a call of ours and for one of `jit`, which alternate to cancel any drift."""
+
+        async def caller():
+            for _ in range(BURST // callers):
+                await executable.run(X)
+
         async with pa.Runtime() as runtime:
             setup(runtime)
-            executable = await runtime.compile(lowered)
-            for length in (seconds / 200, seconds / 30):  # The first warms up.
-                rate = await common.closed_loop(lambda _: executable.run(X), callers, length)
-            return 1e6 / rate
+            executable, bursts = await runtime.compile(lowered), []
+            end = time.perf_counter() + seconds / 25
+            while len(bursts) < 2 or time.perf_counter() < end:
+                start = time.perf_counter()
+                await asyncio.gather(*(caller() for _ in range(callers)))
+                middle = time.perf_counter()
+                for _ in range(BURST):
+                    jitted(X).block_until_ready()
+                bursts.append((middle - start, time.perf_counter() - middle))
+        return np.mean(bursts[1:], axis=0) / BURST  # The first warms up.
 
     with pa.Runtime() as keeper:
         kept = asyncio.run(keeper.compile(lowered))  # noqa: F841  (So that XLA compiles once.)
         for callers in (1, 16):
-            contenders = {k: functools.partial(microseconds, v, callers) for k, v in setups.items()}
-            figures = common.take_turns(contenders, 6 * rounds)
-            common.print_header(f"A tiny call, {callers} at a time", "µs", "Over nothing")
+            contenders = {k: functools.partial(turn, v, callers) for k, v in setups.items()}
+            figures = common.take_turns(contenders, 4 * rounds)
+            usual = np.divide(*figures["Nothing registered"].T)
+            common.print_header(
+                f"A tiny call, {callers} at a time", "µs", "Over `jit`", "Over nothing"
+            )
             for title, values in figures.items():
-                ratio = np.median(values / figures["Nothing registered"])
-                common.print_row(title, f"{np.median(values):.2f}", f"{ratio:.3f}")
+                ours, jit = values.T
+                columns = ours * 1e6, ours / jit, ours / jit / usual
+                common.print_row(title, *(f"{np.median(column):.3f}" for column in columns))
 
 
 @contextlib.contextmanager
