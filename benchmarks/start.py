@@ -1,6 +1,6 @@
 """How long 16 batch shapes take to be ready: in parallel, in turn, from a cache and from a file.
 
-python benchmarks/start.py [--models mlp attention] [--shapes 16] [--rounds 3]
+python benchmarks/start.py [--models dense mlp attention] [--shapes 16] [--rounds 3]
 """
 
 import argparse
@@ -28,15 +28,15 @@ SERIALS = itertools.count(1)
 
 
 def attention(weights, x):
-    """Two layers of a transformer."""
-    for q, k, v, out, wide, narrow in (weights[:6], weights[6:]):
-        heads = ((x @ matrix).reshape(*x.shape[:2], HEADS, -1) for matrix in (q, k, v))
-        x = jax.nn.standardize(x + jax.nn.dot_product_attention(*heads).reshape(x.shape) @ out)
-        x = jax.nn.standardize(x + jax.nn.gelu(x @ wide) @ narrow)
+    """One layer of a transformer."""
+    q, k, v, out, wide, narrow = weights
+    heads = ((x @ matrix).reshape(*x.shape[:2], HEADS, -1) for matrix in (q, k, v))
+    x = jax.nn.standardize(x + jax.nn.dot_product_attention(*heads).reshape(x.shape) @ out)
+    x = jax.nn.standardize(x + jax.nn.gelu(x @ wide) @ narrow)
     return x.mean(1)
 
 
-MODELS = {"mlp": (common.mlp, 3), "attention": (attention, 12)}
+MODELS = {"dense": (common.mlp, 1), "mlp": (common.mlp, 3), "attention": (attention, 6)}
 
 
 def unseen(model, serial=None):
@@ -62,8 +62,8 @@ def caching_in(folder):
 
 
 def measure(runtime, name, shapes, rounds, folder):
-    model, layers = MODELS[name]
-    weights, sizes = common.mlp_weights(layers, WIDTH), range(1, shapes + 1)
+    model, matrices = MODELS[name]
+    weights, sizes = common.mlp_weights(matrices, WIDTH), range(1, shapes + 1)
     settings = {"weights": weights, "batching": pa.Batching(sizes=sizes)}
     path, cached = pathlib.Path(folder, f"{name}.pjrt"), next(SERIALS)
 
