@@ -86,6 +86,7 @@ class GlobalExecutable(Executable):
 
     async def run(
         self,
+        /,
         *args: Any,
         priority: Any = 0,
         timeout: float | None = None,
@@ -118,6 +119,7 @@ class GlobalExecutable(Executable):
     @lets_go
     def submit(
         self,
+        /,
         *args: Any,
         priority: int = 0,
         timeout: float | None = None,

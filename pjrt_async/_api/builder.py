@@ -66,6 +66,8 @@ class Build:
         self._site, self._program, self._examples = site, program, examples
         self._settings, self._queue = settings, queue
         self._label = label or Label(settings.version)
+        if settings.weights is not None:
+            settings.weights.add_label(self._label)
         self.jax_settings, self._loop, self._began = CallerSettings(), current_loop(), monotonic()
         self._context = contextvars.copy_context()
         self._lock = threading.RLock()

@@ -42,9 +42,13 @@ class Executable(Description):
         call gets the new one. If the compile fails, the old one stays.
         """
         refuse_async("program", program)
+        if not is_function(program):
+            settings.setdefault("keywords", None)  # Like examples, they were the function's.
+        else:
+            examples = examples or tuple(self._live().examples)
+            # A saved executable brings its own, which is not among its settings.
+            settings.setdefault("batching", self._live().settings.batching or self._live().batching)
         checked, number = self._settings_to_replace(settings)
-        if not examples and is_function(program):
-            examples = tuple(self._live().examples)
         build = Build(self._site, program, examples, checked, self._queue)
         version = await build.wait()
         if version.family.largest.loaded.is_global:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._core import Queue
 from .._errors import InvalidArgument, checked_int, unexpected
 from .._futures import NotYet
 from .._loops import checkpoint
+from .._pjrt.tracing import CallerSettings
 from .._programs.sources import is_function
 from .builder import Site
 from .executable import Executable
 from .handle import Handle, refuse_async
 from .settings import Settings
 from .shapes import Shapes
-from .version import Version
+from .version import Call, Version
 
 _MOST_SHAPES = 10_000
 
@@ -46,7 +47,7 @@ class Function(Handle[Shapes]):
         """Compile for a call like this one, whose arrays may be `jax.ShapeDtypeStruct`s."""
         shapes = self._live()
         self._dispatcher.require_open()
-        return self._executable_of(await _compiled(shapes, examples, keywords))
+        return self._executable_of(await _compiled(shapes, (examples, keywords), CallerSettings()))
 
     async def replace(self, function: Callable[..., Any], *examples: Any, **settings: Any) -> None:
         """Swap in another function, as `Executable.replace` does.
@@ -57,14 +58,15 @@ class Function(Handle[Shapes]):
         max_shapes = settings.pop("max_shapes", old.max_shapes)
         checked, number = self._settings_to_replace(settings)
         shapes = shapes_of(function, max_shapes, checked, self._queue, self._site)
-        calls = [each.call for each in list(old.compiled.values())][-max_shapes:]
-        calls = [(examples, keywords or {})] if examples or keywords else calls
-        del old
-        for call in calls:
-            with contextlib.suppress(NotYet):  # So that they compile side by side.
-                shapes.find(*call)
-        for call in calls:
-            await _compiled(shapes, *call)
+        calls = [(each.call, each.jax_settings) for each in list(old.compiled.values())]
+        if examples or keywords:
+            calls = [((examples, keywords or {}), CallerSettings())]
+        del old, calls[:-max_shapes]
+        for call, jax_settings in calls:
+            with contextlib.suppress(NotYet), jax_settings.applied():
+                shapes.find(*call)  # So that they compile side by side.
+        for call, jax_settings in calls:
+            await _compiled(shapes, call, jax_settings)
         self._swap(shapes, number)
 
     def delete(self) -> None:
@@ -84,8 +86,16 @@ class Function(Handle[Shapes]):
     def _executable_of(self, version: Version) -> Executable:
         executable = self._handles.get(version)
         if executable is None or executable.is_deleted:
-            executable = self._handles[version] = Executable(version, self._queue, self._site)
+            executable = self._handles[version] = _OneShape(version, self._queue, self._site)
         return executable
+
+
+class _OneShape(Executable):
+    async def replace(self, program: Any, *examples: Any, **settings: Any) -> None:
+        raise InvalidArgument(
+            f"replace() needs an executable of its own, but this is one shape of the function "
+            f"{self.name!r}; call it on the function"
+        )
 
 
 def shapes_of(
@@ -103,11 +113,12 @@ def refuse_keywords(settings: Mapping[str, Any]) -> None:
         raise InvalidArgument("keywords: expected none for jit(), whose calls are the examples")
 
 
-async def _compiled(shapes: Shapes, args: Sequence[Any], keywords: Mapping[str, Any]) -> Version:
+async def _compiled(shapes: Shapes, call: Call, jax_settings: CallerSettings) -> Version:
     await checkpoint()
     while True:
         try:
-            return shapes.find(args, keywords)
+            with jax_settings.applied():
+                return shapes.find(*call)
         except NotYet as unknown:
             source = unknown.source
         await source.wait()

@@ -101,6 +101,7 @@ class Handle(Generic[Code]):
     @uninterrupted
     async def run(
         self,
+        /,
         *args: Any,
         priority: int = 0,
         timeout: float | None = None,
@@ -175,6 +176,7 @@ class Handle(Generic[Code]):
     @uninterrupted
     def submit(
         self,
+        /,
         *args: Any,
         priority: int = 0,
         timeout: float | None = None,
@@ -195,6 +197,7 @@ class Handle(Generic[Code]):
 
     def map(
         self,
+        /,
         inputs: Iterable[Any] | AsyncIterable[Any],
         *,
         priority: int = 0,

@@ -18,13 +18,13 @@ from .._core import Queue
 from .._errors import InvalidArgument, unexpected
 from .._formers import Former
 from .._futures import Future, NotYet, Outcome, Promise, stand_in
-from .._pjrt.arrays import DeviceArray
-from .._pjrt.tracing import trace_context
-from .._programs.axes import Argument, in_a_call, lengths_by_name, plan_for
+from .._pjrt.arrays import DeviceArray, explicit_sharding
+from .._pjrt.tracing import CallerSettings, trace_context
+from .._programs.axes import arguments_for, in_a_call, lengths_by_name, plan_for
 from .._programs.calls import Callee, keyword_label
 from .._programs.examples import abstract
 from .._programs.program import describe
-from .._programs.statics import NUMBERS
+from .._programs.statics import NUMBERS, with_dicts
 from .._programs.trees import check_limits
 from .._scheduler import AnyOf
 from .._telemetry.meters import Label
@@ -41,6 +41,7 @@ class _Type(NamedTuple):
     shape: tuple[Any, ...]  # With its name for an axis that a batch varies.
     dtype: Any
     weak_type: bool
+    explicit: Hashable = None  # The part of its sharding that is in its type.
 
 
 class _Key(NamedTuple):
@@ -56,6 +57,7 @@ class Compiled(NamedTuple):
     version: Version
     expected: tuple[Former, Signature]
     call: Call  # Its examples.
+    jax_settings: CallerSettings
 
 
 class Shapes:
@@ -83,7 +85,7 @@ class Shapes:
         self._lock = threading.Lock()
         self._compiling: dict[_Key, Outcome[None]] = {}
         if settings.weights is not None:
-            settings.weights.labels.add(self.label)
+            settings.weights.add_label(self.label)
 
     def find(
         self, args: Sequence[Any], keywords: Mapping[str, Any], waited: bool = False
@@ -127,7 +129,7 @@ class Shapes:
             if type(every[i]) not in _PLAIN_ARRAYS and not self.callee.is_static(i, every, names):
                 check_limits(label, every[i])
                 every[i] = jax.tree.map(
-                    lambda x: stand_in(x) if isinstance(x, Future) else x, every[i]
+                    lambda x: stand_in(x) if isinstance(x, Future) else x, with_dicts(every[i])
                 )
         return [self.callee.with_static(i, every, names) for i in range(self._first, len(every))]
 
@@ -148,14 +150,12 @@ class Shapes:
 
     def _masked(self, typed: list[Any], names: tuple[str, ...]) -> list[Any]:
         """Without the lengths that one batched compile covers. An error here is this call's."""
-        batching, count = self.batching, len(typed) - len(names)
+        batching = self.batching
         assert batching is not None
-        callee, last = self.callee, self._first + count
-        parameters = [*(callee.positional + [None] * last)[self._first : last], *names]
         trees = [tree.unflatten(map(_Leaf, types)) for tree, types in typed]
-        arguments = list(map(Argument, self._labels(len(typed), names), parameters, trees))
-        plan = plan_for(batching, arguments, callee.known[last:])
-        for name, lengths in lengths_by_name(plan, batching, arguments).items():
+        arguments = arguments_for(self.callee, self._first, names, [None] * self._first + trees)
+        plan = plan_for(batching, arguments)
+        for name, lengths in lengths_by_name(plan, batching, arguments.given).items():
             if (buckets := (batching.pad_to or {}).get(name)) and max(lengths) > buckets[-1]:
                 expected = f"at most {buckets[-1]} along axis {name!r}"
                 raise unexpected(lengths[max(lengths)], expected, max(lengths))
@@ -204,8 +204,12 @@ class Shapes:
                 "own first call; use compile()"
             )
         build.install(version)
+        examples = jax.tree.leaves([*call[0], *call[1].values()])
+        if version.family.has_static_bools:
+            examples = [example for example in examples if type(example) is not bool]
         with build.jax_settings.applied():
-            compiled = Compiled(version, (version.former, version.whole.strict()), call)
+            expected = version.former, version.whole.strict(examples)
+        compiled = Compiled(version, expected, call, build.jax_settings)
         with self._lock:
             self.compiled.setdefault(
                 key if version.family.has_static_bools else key._replace(bools=()), compiled
@@ -255,7 +259,7 @@ def _type_of(leaf: Any) -> _Type:
         raise TypeError("a tracer: a function cannot run under a JAX transformation")
     if isinstance(leaf, NUMBERS):
         leaf = jax.typeof(_example_of(leaf))
-    return _Type(leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False))
+    return _Type(leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), explicit_sharding(leaf))
 
 
 @functools.cache
@@ -269,7 +273,7 @@ def _canonical(dtype: np.dtype[Any], x64: bool) -> Any:
 def _example_of(leaf: Any) -> Any:
     """A compile keeps no data alive, and one caller's values cannot fail it for the others."""
     if isinstance(leaf, np.ndarray | np.generic | Promise):
-        shape, dtype, weak_type = _type_of(leaf)
+        shape, dtype, weak_type, _ = _type_of(leaf)
         sharding = getattr(leaf, "sharding", None)
         return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type, sharding=sharding)
     if isinstance(leaf, NUMBERS):

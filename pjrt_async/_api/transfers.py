@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from .._assignment import Device
 from .._core import Dispatcher, Terms, as_error
 from .._futures import Callbacks, LateOutcome, NotYet, Outcome, Promise, ResultType, run_all
 from .._pjrt import arrays
 from .._pjrt.tracing import CallerSettings
+from .._programs import Tensor
 from .._programs.statics import as_users_see
 from .version import Version
 from .waiting import Finder, leaves_of, private
@@ -71,7 +74,7 @@ class Transfer:
             device = version.facts.devices[0]
             pairs = zip(launcher.program.call_parameters, values, strict=False)
             with jax.enable_x64(True):
-                placed = [p.tensor.presented(jax.device_put(v, device)) for p, v in pairs]
+                placed = [p.tensor.presented(_on(device, p.tensor, v)) for p, v in pairs]
         arrays.block_until_ready([array for array in placed if type(array) is arrays.DeviceArray])
         assert self.outcome.type is not None
         run_all(self.outcome.settle(self.outcome.type.tree.unflatten(placed)))
@@ -89,6 +92,14 @@ class Transfer:
         return []
 
 
+def _on(device: Device, tensor: Tensor, value: Any) -> Any:
+    if not (tensor.weak_type and type(value) is np.ndarray):
+        return jax.device_put(value, device)
+    sharding = arrays.on_one_device(device)
+    aval = arrays.make_aval(value.shape, value.dtype, sharding, weak_type=True)
+    return arrays.upload(aval, sharding, [value], [device])
+
+
 def _type_of(version: Version, values: list[Any]) -> ResultType:
     program, is_whole = version.family.largest, version.batching is None
     tensors = [parameter.tensor for parameter in program.call_parameters[: len(values)]]
@@ -102,6 +113,6 @@ def _type_of(version: Version, values: list[Any]) -> ResultType:
         else tensor.seen_with(value.shape)
         for tensor, value in zip(tensors, values, strict=True)
     ]
-    weak = [tensor.weak_type and is_whole for tensor in tensors]
+    weak = [tensor.weak_type for tensor in tensors]
     shardings = [t.sharding if is_whole and t.sharding.num_devices > 1 else None for t in tensors]
     return ResultType(tree, leaves, tree.unflatten, weak, shardings)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import reprlib
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,11 @@ _SCALAR_KINDS: dict[type, tuple[Any, ...]] = {
 }
 
 
+class TracedAs(NamedTuple):
+    aval: Any
+    explicit: Hashable
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Leaf:
     name: str
@@ -47,8 +53,8 @@ class Leaf:
     broadcasts: bool  # Whether it may come without its first axis, the replicas'.
     sharding: Any = dataclasses.field(default=None, kw_only=True)  # If it spans processes.
     copies: bool = dataclasses.field(default=True, kw_only=True)
-    # If set, it takes only values of that very type to JAX, weak or not.
-    weak_type: bool | None = dataclasses.field(default=None, kw_only=True)
+    # If set, it takes only values of that very type to JAX.
+    traced_as: TracedAs | None = dataclasses.field(default=None, kw_only=True)
 
     def takes(self, shape: Shape) -> bool:
         own = self.shape
@@ -118,9 +124,11 @@ def checked_weight(program: Program, parameter: Parameter, value: Any) -> Any:
 def exact_match(leaf: Leaf) -> tuple[Any, ...]:
     """What `check` needs for one, unpacked. Any other value takes the long way."""
     clone = copier(leaf.shape or (), leaf.dtype) if leaf.copies else np.asarray
-    if leaf.weak_type:
-        return None, None, None, None, None, leaf
-    return leaf.shape, leaf.dtype, clone, _aval_of(leaf), leaf.weak_type is False or None, leaf
+    traced = leaf.traced_as
+    aval = traced.aval if traced else arrays.usual_aval(leaf.shape or (), leaf.dtype)
+    usual = aval if (aval.shape, aval.dtype) == (leaf.shape, leaf.dtype) else None
+    takes_numpy = traced is None or not (aval.weak_type or traced.explicit)
+    return leaf.shape if takes_numpy else None, leaf.dtype, clone, usual, traced is None, leaf
 
 
 def batched_leaf(program: Program, parameter: Parameter, batching: Batching, axes: Axes) -> Leaf:
@@ -157,8 +165,11 @@ def _global_sharding(program: Program, parameter: Parameter) -> Any:
 
 
 def convert(leaf: Leaf, value: Any) -> Any:
-    if leaf.weak_type is not None and not _is_typed_alike(leaf, value):
-        raise InvalidArgument(leaf.name)
+    if leaf.traced_as is not None:
+        if not _is_traced_as(leaf.traced_as, value):
+            raise InvalidArgument(leaf.name)
+        if type(value) is DeviceArray and _fits(leaf, value):
+            return value
     if type(value) is ndarray and value.dtype == leaf.dtype and leaf.takes(value.shape):
         return _copy_as(leaf.dtype, value) if leaf.copies else value
     if type(value) in (int, float) and leaf.shape == ():
@@ -199,14 +210,18 @@ def convert(leaf: Leaf, value: Any) -> Any:
     return convert(leaf, array)
 
 
-def _is_typed_alike(leaf: Leaf, value: Any) -> bool:
+def _is_traced_as(traced: TracedAs, value: Any) -> bool:
     """As far as the rest of `convert` would not tell."""
+    aval, explicit = traced
     if type(value) in _SCALAR_KINDS:
-        is_weak = type(value) is not bool
-        return leaf.weak_type is is_weak and dtype_of_scalar(type(value)) == leaf.dtype
+        is_alike = aval.weak_type is (type(value) is not bool) and explicit is None
+        return is_alike and dtype_of_scalar(type(value)) == aval.dtype
     if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
         return False
-    return isinstance(value, Future) or getattr(value, "weak_type", False) == leaf.weak_type
+    return isinstance(value, Future) or (
+        getattr(value, "weak_type", False) == aval.weak_type
+        and arrays.explicit_sharding(value) == explicit
+    )
 
 
 def dtype_of_scalar(kind: type) -> np.dtype[Any]:
@@ -222,11 +237,6 @@ def _fits(leaf: Leaf, array: Any) -> bool:
     aval = array.aval
     is_right = aval.shape == leaf.shape and aval.dtype == leaf.dtype
     return bool(is_right and not array.is_deleted() and array.is_fully_addressable)
-
-
-def _aval_of(leaf: Leaf) -> Any:
-    aval = arrays.usual_aval(leaf.shape or (), leaf.dtype)
-    return aval if (aval.shape, aval.dtype) == (leaf.shape, leaf.dtype) else None
 
 
 @functools.cache

@@ -19,13 +19,13 @@ from numpy import ndarray
 
 from .._errors import InvalidArgument, unexpected
 from .._futures import Future, Promise, stand_in
-from .._pjrt.arrays import DeviceArray
+from .._pjrt.arrays import DeviceArray, download, explicit_sharding, is_ready
 from .._pjrt.tracing import trace_context
 from .._programs import Family
 from .._programs.calls import cure_for, keyword_label
 from .._programs.statics import OtherStatic, Static, as_users_see, with_dicts
 from .._programs.trees import check_limits
-from .leaves import HasFutures, Leaf, batched_leaf, convert, exact_match, whole_leaf
+from .leaves import HasFutures, Leaf, TracedAs, batched_leaf, convert, exact_match, whole_leaf
 from .staging import WORTH_ALIGNING_BYTES, copy_on_devices
 
 NO_KEYWORDS: Mapping[str, Any] = types.MappingProxyType({})
@@ -40,7 +40,7 @@ class Signature:
 
     def __init__(self, family: Family, *, parts: bool) -> None:
         program, batching = family.largest, family.batching
-        self._parameters = parameters = program.call_parameters
+        parameters = program.call_parameters
         self._is_usable = parts or program.has_whole_arrays
         self._shared: list[int] = []
         if batching is None or family.plan is None:
@@ -87,10 +87,11 @@ class Signature:
         vars(like).update(_shared=[], _donates=False)
         return like
 
-    def strict(self) -> Signature:
+    def strict(self, examples: Sequence[Any]) -> Signature:
         """Its like that refuses whatever `jax.jit` would trace anew, and says little of why."""
-        pairs = zip(self._leaves, self._parameters, strict=True)
-        like = self._like([dataclasses.replace(x, weak_type=p.tensor.weak_type) for x, p in pairs])
+        types = [TracedAs(jax.typeof(each), explicit_sharding(each)) for each in examples]
+        pairs = zip(self._leaves, types, strict=True)
+        like = self._like([dataclasses.replace(leaf, traced_as=type_) for leaf, type_ in pairs])
         vars(like).update(_context=trace_context(), _is_particular=True)
         return like
 
@@ -122,7 +123,7 @@ class Signature:
             if not flat and not (self._is_flat and len(args) == self._count):
                 leaves = self._flatten(args)
             values = []
-            for value, (shape, dtype, clone, usual, wrong, leaf) in zip(leaves, self._exact):  # noqa: B905 (slow)
+            for value, (shape, dtype, clone, usual, is_lax, leaf) in zip(leaves, self._exact):  # noqa: B905 (slow)
                 kind = type(value)
                 if kind is ndarray and value.shape == shape and value.dtype == dtype:
                     values.append(clone(value))
@@ -130,19 +131,10 @@ class Signature:
                     kind is self._device_array
                     and (
                         (aval := value.aval) is usual
-                        or (
-                            aval.shape == shape
-                            and aval.dtype == dtype
-                            and aval.weak_type is not wrong
-                        )
+                        or (is_lax and aval.shape == shape and aval.dtype == dtype)
                     )
                     and not value.is_deleted()
-                ) or (
-                    kind is Promise
-                    and value.shape == shape
-                    and value.dtype == dtype
-                    and value.weak_type is not wrong
-                ):
+                ) or (kind is Promise and is_lax and value.shape == shape and value.dtype == dtype):
                     values.append(value)
                 else:
                     values.append(convert(leaf, value))
@@ -200,7 +192,10 @@ class Signature:
     def _share_copies(self, leaves: Sequence[Any], values: list[Any]) -> None:
         """Calls that pass the same numpy array get the same copy, unless it has changed since."""
         for i in self._shared:
-            if type(own := values[i]) is ndarray and own.ndim:
+            if type(own := values[i]) is DeviceArray and not own.ndim and is_ready(own):
+                with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its launch will say so.
+                    values[i] = download(own).copy()  # Host scalars are joined by their values.
+            elif type(own) is ndarray and own.ndim:
                 other = self._copies.get(key := (i, id(leaves[i])))
                 if other is not None and np.array_equal(own.view("u1"), other.view("u1")):
                     values[i] = other
@@ -209,6 +204,7 @@ class Signature:
 
     def _with_stand_ins(self, args: Any) -> Any:
         keep = copy_on_devices if self._donates else None
+        args = with_dicts(args)
         return jax.tree.map(lambda x: stand_in(x, keep) if isinstance(x, Future) else x, args)
 
     def _flatten(self, args: Sequence[Any]) -> list[Any]:
@@ -269,6 +265,9 @@ def is_bulky(args: Any) -> bool:
 
 def _has_futures(args: Any) -> bool:
     try:
-        return any(isinstance(leaf, Future) for leaf in jax.tree.leaves(args))
-    except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
+        return any(
+            isinstance(leaf, Future) or (isinstance(leaf, Mapping) and _has_futures(dict(leaf)))
+            for leaf in jax.tree.leaves(args)
+        )
+    except (TypeError, ValueError, RecursionError):  # Such as a dict whose keys cannot be sorted.
         return False

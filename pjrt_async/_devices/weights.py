@@ -129,7 +129,8 @@ class WeightStore:
         self.serials = itertools.count()  # In the order of the calls that give trees.
         # A launch reads this once, and so never mixes two trees.
         self.current = Snapshot(tree, next(self.serials), copy)
-        self.labels: weakref.WeakSet[Label] = weakref.WeakSet()  # Of the versions that use it.
+        self._labels: weakref.WeakSet[Label] = weakref.WeakSet()  # Of the versions that use it.
+        self._labels_lock = threading.Lock()
         self._loaded_for: weakref.WeakSet[Label] = weakref.WeakSet()
         self._lock = threading.Lock()  # Held for as long as a transfer takes: never on a loop.
 
@@ -155,9 +156,14 @@ class WeightStore:
             )
         return snapshot
 
+    def add_label(self, label: Label) -> None:
+        """Before a compile, so that a swap during it names that version too."""
+        with self._labels_lock:
+            self._labels.add(label)
+
     def attach(self, launchers: Iterable[Launcher], label: Label) -> None:
+        self.add_label(label)
         with self._lock:
-            self.labels.add(label)
             self._loaded_for.add(label)
             self.current.install(launchers)
 
@@ -186,5 +192,6 @@ class WeightStore:
             snapshot.install([k for k in self.current.installed if k not in snapshot.installed])
             if snapshot.serial > self.current.serial:  # Of two calls that overlap, the later wins.
                 self.current = snapshot
-                for label in list(self.labels) if version is not None else ():
-                    label.text = version
+                with self._labels_lock:
+                    for label in self._labels if version is not None else ():
+                        label.text = version

@@ -6,7 +6,7 @@ import contextlib
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -74,6 +74,15 @@ def devices_in_order(sharding: Sharding) -> tuple[Device, ...]:
 def lie_alike(one: Sharding, other: Sharding, rank: int) -> bool:
     """Whether XLA can take an array with one sharding for an array with the other."""
     return devices_in_order(one) == devices_in_order(other) and one.is_equivalent_to(other, rank)
+
+
+def explicit_sharding(value: Any) -> Hashable:
+    """What a traced function can see of how `value` is sharded, or None."""
+    sharding = getattr(value, "sharding", None)
+    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
+        return None
+    split = tuple((i, axes) for i, axes in enumerate(sharding.spec.partitions) if axes is not None)
+    return sharding.mesh.abstract_mesh, split, sharding.spec.unreduced, sharding.spec.reduced
 
 
 def make_aval(

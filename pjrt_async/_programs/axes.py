@@ -10,6 +10,7 @@ import jax
 
 from .._batching import ROWS, Batching, Scalar, parse_axes
 from .._errors import InvalidArgument, unexpected
+from .calls import Callee, keyword_label
 from .program import describe
 
 # An axis that an integer key of `pad_to` pads has that integer for its name.
@@ -21,7 +22,16 @@ Axes: TypeAlias = tuple[Name | None, ...] | None
 class Argument(NamedTuple):
     label: str
     name: str | None
+    place: int | None  # Of its entry in a tuple.
     tree: Any  # As one call gives it, with leaves that have a shape and a dtype.
+
+
+class Arguments(NamedTuple):
+    """A call's, and what else the settings of a batch may speak of."""
+
+    given: Sequence[Argument]
+    others: Collection[str]  # Parameters that this call does not give.
+    entries: range  # How many a tuple may have.
 
 
 class Follower(NamedTuple):
@@ -42,20 +52,48 @@ class BatchPlan:
     followers: tuple[Follower, ...] = ()
 
 
-def plan_for(
-    batching: Batching, arguments: Sequence[Argument], optional: Collection[str] = ()
-) -> BatchPlan:
-    """`optional` names the parameters that a call may leave out."""
+def arguments_for(
+    callee: Callee, first: int, keywords: Sequence[str], every: Sequence[Any]
+) -> Arguments:
+    """`every` is all that the function gets, of which a call gives those from `first` on."""
+    count, labels = len(every) - len(keywords), callee.labels(every, keywords)
+    names = [*(callee.positional + [None] * count)[:count], *keywords]
+    # A tuple's entries follow the parameters, whichever a call omits or gives by keyword.
+    slots = [name for i, name in enumerate(names[:count]) if i in labels and i >= first]
+    positional = len(slots)
+    has_static = any(callee.is_static(i, every, keywords) for i in range(first, count))
+    # `compile` takes a static argument out of the calls and `jit` does not, so a tuple that was
+    # written for one must not pass for the other's.
+    if positional == count - first:
+        slots += [name for name in callee.named if name not in names[:count]]
+    places = [i for i in labels if i >= first]
+    given = []
+    for place, i in enumerate(places):
+        own = place if i < count else slots.index(names[i]) if names[i] in slots else None
+        given.append(Argument(labels[i], names[i], own, every[i]))
+    return Arguments(given, callee.known, range(positional * has_static, len(slots) + 1))
+
+
+def in_order(
+    trees: Sequence[Any], keywords: Sequence[str], names: Sequence[str | None] = (), first: int = 0
+) -> Arguments:
+    """Of a program that is no function, and so has no other parameters."""
+    count = len(trees) - len(keywords)
+    labels = [*(f"argument {first + i}" for i in range(count)), *map(keyword_label, keywords)]
+    named = [*[*names, *[None] * count][:count], *keywords]
+    given = list(map(Argument, labels, named, range(len(trees)), trees))
+    return Arguments(given, (), range(len(trees) + 1))
+
+
+def plan_for(batching: Batching, arguments: Arguments) -> BatchPlan:
     pad_value = batching.pad_value
-    positional = sum(not argument.label.startswith("keyword") for argument in arguments)
-    if isinstance(pad_value, tuple) and len(pad_value) not in (positional, len(arguments)):
-        expected = f"one number, or one for each of {len(arguments)} arguments"
+    positional = sum(not each.label.startswith("keyword") for each in arguments.given)
+    if isinstance(pad_value, tuple) and not positional <= len(pad_value) < arguments.entries.stop:
+        expected = f"one number, or one for each of {len(arguments.given)} arguments"
         raise unexpected("pad_value", expected, pad_value)
-    texts = _for_each_leaf(
-        "axes", ... if batching.axes is None else batching.axes, arguments, optional
-    )
-    pad_values = _for_each_leaf("pad_value", pad_value, arguments, optional)
-    leaves = list(labelled_leaves(arguments))
+    texts = _for_each_leaf("axes", ... if batching.axes is None else batching.axes, arguments)
+    pad_values = _for_each_leaf("pad_value", pad_value, arguments)
+    leaves = list(labelled_leaves(arguments.given))
     axes = tuple(_axes_of(batching, text, *leaf) for text, leaf in zip(texts, leaves, strict=True))
     if not any(axes):
         raise unexpected("batching", "a program with an argument that has axis 0", batching)
@@ -63,7 +101,7 @@ def plan_for(
 
 
 def labelled_leaves(arguments: Sequence[Argument]) -> Iterator[tuple[str, Any]]:
-    for label, _, tree in arguments:
+    for label, _, _, tree in arguments:
         for path, leaf in jax.tree.leaves_with_path(tree):
             yield label + jax.tree_util.keystr(path), leaf
 
@@ -100,13 +138,12 @@ def as_text(axes: Axes, batching: Batching) -> str | None:
     return axes and ", ".join(name if isinstance(name, str) else "_" for name in names)  # type: ignore[return-value]
 
 
-def _for_each_leaf(
-    field: str, given: Any, arguments: Sequence[Argument], optional: Collection[str]
-) -> list[Any]:
+def _for_each_leaf(field: str, given: Any, call: Arguments) -> list[Any]:
     """With `...` where it says nothing."""
+    arguments, others, lengths = call
     names = [argument.name for argument in arguments]
     if isinstance(given, Mapping):
-        if strangers := [key for key in given if key not in names and key not in optional]:
+        if strangers := [key for key in given if key not in names and key not in others]:
             known = [name for name in names if name is not None]
             expected = (
                 f"parameters among {known}" if known else "a tuple, as no argument has a name"
@@ -114,9 +151,13 @@ def _for_each_leaf(
             raise unexpected(field, expected, strangers[0])
         prefixes = [given.get(name, ...) for name in names]
     elif isinstance(given, tuple):
-        if len(given) > len(arguments):
-            raise unexpected(field, f"at most {len(arguments)} entries, one an argument", given)
-        prefixes = [*given, *[...] * (len(arguments) - len(given))]
+        if len(given) > lengths[-1]:
+            raise unexpected(field, f"at most {lengths[-1]} entries, one an argument", given)
+        if len(given) < lengths[0]:
+            expected = f"a dict, or an entry for each of {lengths[0]} arguments, static or not"
+            raise unexpected(field, expected, given)
+        by_place: dict[int | None, Any] = dict(enumerate(given))
+        prefixes = [by_place.get(argument.place, ...) for argument in arguments]
     else:
         prefixes = [given] * len(arguments)
     each = []

@@ -15,8 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._batching import ROWS, USUAL_SIZES, Batching, every_bucket
 from .._errors import CompileError, InvalidArgument, unexpected
 from .._pjrt.arrays import Shape
-from .axes import Argument, Axes, BatchPlan, Follower, Name, lengths_by_name
-from .calls import keyword_label
+from .axes import Argument, Arguments, Axes, BatchPlan, Follower, Name, in_order, lengths_by_name
 from .program import Program, describe
 
 _logger = logging.getLogger("pjrt_async")
@@ -80,17 +79,12 @@ def resized(type_: Any, axes: Axes, batching: Batching, rows: int, bucket: tuple
     return type_.update(shape=shape, sharding=sharding)
 
 
-def arguments_of(program: Program, batching: Batching) -> list[Argument]:
+def arguments_of(program: Program, batching: Batching) -> Arguments:
     """Of a program that is compiled for a batch already."""
     types = [_of_one_replica(program, p.tensor) for p in program.call_parameters]
     with jax.enable_x64(True):
         types = [type_.update(shape=type_.shape[batching.vmap :]) for type_ in types]
-    trees, keywords = program.call_tree.unflatten(types), program.keywords
-    count = len(trees) - len(keywords)
-    return [Argument(f"argument {i}", None, tree) for i, tree in enumerate(trees[:count])] + [
-        Argument(keyword_label(name), name, tree)
-        for name, tree in zip(keywords, trees[count:], strict=True)
-    ]
+    return in_order(program.call_tree.unflatten(types), program.keywords, program.argument_names)
 
 
 def by_key(made: list[Program], batching: Batching, plan: BatchPlan) -> dict[Key, Program]:
@@ -169,6 +163,15 @@ def followers_of(
             for name, offsets in moving.items():
                 if isinstance(name, str) and len(moving) == len(offsets) == 1:
                     followers.append(Follower(result, axis, name, *offsets))
+                elif isinstance(name, str):
+                    _logger.warning(
+                        "axis %d of result %d of %r grows with %r, but not one for one, so it "
+                        "keeps its padding",
+                        axis,
+                        result,
+                        program.name,
+                        name,
+                    )
     return tuple(followers)
 
 

@@ -34,6 +34,9 @@ class Callee:
             self._parameters = []
         self.positional = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.known = [p.name for p in self._parameters]
+        self.named = self.positional + [
+            p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY
+        ]
         kind = type(function)
         is_filtered = kind.__module__.startswith("equinox.") and kind.__name__ == "_JitWrapper"
         self._static_numbers = NUMBERS if is_filtered else ()

@@ -16,9 +16,9 @@ from .._errors import InvalidArgument
 from .._options import BuildOptions
 from .._pjrt import tracing
 from . import batches
-from .axes import Argument, BatchPlan, plan_for
+from .axes import BatchPlan, arguments_for, in_order, plan_for
 from .batches import Key
-from .calls import Callee, keyword_label
+from .calls import Callee
 from .container import Reader
 from .examples import abstract, check_examples
 from .functions import prepare
@@ -140,28 +140,20 @@ class _Batched:
     ) -> None:
         self._request, self._found, self._name, self._examples = request, found, name, examples
         given, keywords, first = examples.arguments, examples.keywords, len(request.weights)
-        count = len(given) - len(keywords)
-        if callee := Callee(found) if is_function(found) else None:
-            labels, named, optional = (
-                callee.labels(given, keywords),
-                callee.positional,
-                callee.known,
-            )
+        callee = Callee(found) if is_function(found) else None
+        if callee is not None:
+            arguments = arguments_for(callee, first, keywords, given)
+            places = [i for i in callee.labels(given, keywords) if i >= first]
         else:
-            every = [*(f"argument {i}" for i in range(count)), *map(keyword_label, keywords)]
-            labels, named, optional = dict(enumerate(every)), [], []
-        names = dict(enumerate(named[:count])) | dict(enumerate(keywords, count))
-        self._arguments = {
-            i: Argument(label, names.get(i), abstract(label, given[i]))
-            for i, label in labels.items()
-            if i >= first
-        }
-        arguments = list(self._arguments.values())
-        self._plan = plan_for(batching, arguments, optional[count:])
+            arguments = in_order(given[first:], keywords, first=first)
+            places = list(range(first, len(given)))
+        typed = [each._replace(tree=abstract(each.label, each.tree)) for each in arguments.given]
+        self._arguments = dict(zip(places, typed, strict=True))
+        self._plan = plan_for(batching, arguments._replace(given=typed))
         ways = (
             1 if batching.vmap or request.options.num_replicas > 1 else self._ways_of_rows(callee)
         )
-        self._batching = batches.for_examples(batching, self._plan, arguments, ways)
+        self._batching = batches.for_examples(batching, self._plan, typed, ways)
 
     def build(self) -> Family:
         request, batching = self._request, self._batching

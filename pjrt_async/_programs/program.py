@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -134,6 +135,16 @@ class Program:
     def num_weights(self) -> int:
         """How many of the first parameters are resident."""
         return sum(tree.num_leaves for tree in self.in_tree.children()[: self.weight_arguments])
+
+    @property
+    def argument_names(self) -> list[str | None]:
+        """What the function called each argument of a call, as far as its leaves tell."""
+        parameters, names = iter(self.call_parameters), []
+        for tree in self.call_tree.children():
+            labels = [p.name for p in itertools.islice(parameters, tree.num_leaves)]
+            found = re.match(r"argument \d+ \((\w+)\)", "".join(labels[:1]))
+            names.append(found[1] if found else None)
+        return [*names[: len(names) - len(self.keywords)], *self.keywords]
 
     @property
     def call_tree(self) -> Any:

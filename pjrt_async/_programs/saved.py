@@ -45,7 +45,11 @@ def save(programs: Sequence[Program], batching: Batching | None, plan: BatchPlan
             "filler": batching.filler,
             "has_weights": first.weight_arguments > 0,
         }
-        if is_for_each_argument(batching):
+        is_by_place = type(batching.pad_value) is tuple
+        if is_for_each_argument(batching) or (
+            # The file does not say which parameters the calls leave out.
+            is_by_place and (first.keywords or len(batching.pad_value) > len(first.argument_names))
+        ):
             format_ = 2
             manifest["batching"] |= {
                 "axes": [as_text(axes, batching) for axes in plan.axes],
@@ -78,7 +82,7 @@ def saved_batching(reader: Reader, given: Batching | None, program: Program) -> 
         if axes is not None:
             if not len(axes) == len(pad_value) == program.call_tree.num_leaves:
                 raise reader.refusal(f"axes for {len(axes)} leaves, which the program has not")
-            axes, pad_value = map(program.call_tree.unflatten, (axes, pad_value))
+            axes, pad_value = _by_argument(program, axes), _by_argument(program, pad_value)
         filler = saved.get("filler")
         own = Batching(saved["sizes"], saved["max_wait"], pad_to, pad_value, filler, axes, vmap)
     if given is None or axes is None:
@@ -89,6 +93,14 @@ def saved_batching(reader: Reader, given: Batching | None, program: Program) -> 
         if given.axes is None
         else given
     )
+
+
+def _by_argument(program: Program, leaves: list[Any]) -> Any:
+    """By name where calls give keywords, whose places in a function are not known."""
+    trees, children = program.call_tree.unflatten(leaves), program.call_tree.children()
+    each = zip(program.argument_names, trees, children, strict=True)
+    named = {name: tree for name, tree, structure in each if structure.num_leaves}
+    return named if program.keywords and None not in named else trees
 
 
 def saved_followers(

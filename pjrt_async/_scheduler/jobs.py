@@ -37,6 +37,9 @@ class AnyOf(tuple[int, ...]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AnyOf) and self.groups == other.groups
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # A tuple's own would find any two alike.
+
     def __hash__(self) -> int:
         return hash(self.groups)
 

@@ -311,3 +311,53 @@ def test_a_pending_result_brings_its_sharding_to_a_first_call(rt, devices, gate)
     future = rt.jit(add_one).submit(spread.submit(X))
     gate.open()
     assert future.result(PATIENCE).sharding.is_equivalent_to(rows, 1)
+
+
+@pytest.mark.anyio
+async def test_an_explicit_sharding_is_part_of_a_shape(rt, devices):
+    def first_of_each_part(x):
+        spec = jax.typeof(x).sharding.spec
+        return jax.shard_map(lambda part: part * 0 + part[0], out_specs=spec)(x)
+
+    mesh = Mesh(np.array(devices[:2]), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    f = rt.jit(first_of_each_part)
+    with jax.set_mesh(mesh):
+        split, whole = (jax.device_put(X, PartitionSpec(axis)) for axis in ("x", None))
+        for x in split, split, whole, whole, split, X:
+            same(await f(x), jax.jit(first_of_each_part)(x))
+        same(await f(f.submit(whole)), jax.jit(first_of_each_part)(whole))
+    assert len(f.executables) == 3
+
+
+@pytest.mark.anyio
+async def test_a_future_may_lie_in_any_mapping(rt):
+    f, source = rt.jit(lambda tree: tree["x"] + 1), rt.jit(add_one)
+    exe = await f.prepare({"x": X})
+    await source.prepare(X)
+    for handle in f, exe, rt.jit(lambda tree: tree["x"] + 1):
+        same(await handle(collections.UserDict(x=source.submit(X))), X + 2)
+
+
+@pytest.mark.anyio
+async def test_a_parameter_may_be_called_self(rt):
+    f = rt.jit(lambda x, self: x + self)
+    same([await f.run(X, self=X), await f.submit(X, self=X)], [2 * X] * 2)
+    same([each async for each in f.map([X], self=X)], [2 * X])
+
+
+@pytest.mark.anyio
+async def test_replace_compiles_each_shape_under_its_own_settings(rt):
+    f, wide = rt.jit(add_one), X.astype(np.float64)
+    with jax.enable_x64(True):
+        await f(wide)
+    await f.replace(lambda x: x + 2)
+    with jax.enable_x64(True):
+        assert (await f(wide)).dtype == np.float64
+    assert len(f.executables) == 1
+
+
+@pytest.mark.anyio
+async def test_one_shape_of_a_function_cannot_be_replaced(rt):
+    exe = await rt.jit(add_one).prepare(X)
+    with pytest.raises(pa.InvalidArgument, match="call it on the function"):
+        await exe.replace(total)

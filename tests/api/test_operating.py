@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import ADD, PATIENCE, X, add_one, build, ids_of, on, same, total, until
 
 import pjrt_async as pa
+from pjrt_async._scheduler import AnyOf
 
 HALVES = [[0, 1, 2, 3], [4, 5, 6, 7]]
 
@@ -258,3 +259,37 @@ async def test_progress_comes_on_the_callers_loop_with_a_log_line_each(one_slot,
     await one_slot.compile(add_one, X, batching=pa.Batching((1, 2, 4)), progress=progress)
     assert seen == [(n, 3, threading.current_thread()) for n in (1, 2, 3)]
     assert "compiled 'add_one' for 4 rows in" in caplog.text
+
+
+@pytest.mark.anyio
+async def test_replace_keeps_the_version_of_weights_that_were_set_meanwhile(rt, gate):
+    exe = await rt.compile(lambda w, x: w * x, X, weights=X, version="old")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(exe.replace, lambda w, x: gate.hold() or w + x)
+        await anyio.to_thread.run_sync(gate.wait_for_entry)
+        await exe.set_weights(2 * X, version="new")
+        gate.open()
+    same(await exe(X), 3 * X)
+    assert exe.version == "new"
+
+
+@pytest.mark.anyio
+async def test_a_saved_file_replaces_a_function_with_keywords_and_named_axes(rt):
+    batching = pa.Batching((2,), axes={"x": "rows, tokens", "by": None}, pad_to={"tokens": (4, 8)})
+    settings = {"keywords": {"by": np.float32(0)}, "batching": batching}
+    exe = await rt.compile(lambda x, by: x * by, X[None], **settings)
+    other = await rt.compile(lambda x, by: x + by, X[None], **settings)
+    await exe.replace(other.serialize())
+    same(await exe(X[None, :3], by=2.0), X[None, :3] + 2)
+
+
+@pytest.mark.anyio
+async def test_a_function_that_replaces_a_saved_file_keeps_its_batching(rt):
+    saved = (await rt.compile(add_one, X[None], batching=pa.Batching((4,)))).serialize()
+    exe = await rt.compile(saved)
+    await exe.replace(lambda x: x + 2, X[None])
+    same(await exe(np.stack([X, X])), np.stack([X, X]) + 2)
+
+
+def test_choices_of_groups_differ_as_their_groups_do():
+    assert AnyOf.these(((0,),)) != AnyOf.these(((1,),))

@@ -1,8 +1,10 @@
 """Batching for each argument: named axes, shared arguments and `vmap`."""
 
+import functools
 import logging
 import random
 
+import anyio
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -223,3 +225,72 @@ def test_the_calls_that_wait_for_a_compile_share_a_launch(rt, gate):
     gate.open()
     assert [future.result(PATIENCE) for future in futures] == list(range(1, 9))
     assert f.statistics().launches == 1
+
+
+def skips(ids, types=None, mask=None):
+    return (ids * 0 + mask).sum(1)
+
+
+@pytest.mark.parametrize("how", ["jit", "compile", "saved", "saved, then a function"])
+def test_a_tuple_follows_the_parameters_when_a_call_skips_one(rt, how):
+    batching = pa.Batching((2,), pad_to={1: (4,)}, pad_value=(1, 2, 100))
+    ones = np.ones((1, 3), np.float32)
+    if how == "jit":
+        f = rt.jit(skips, batching=batching)
+    else:
+        f = build(rt, skips, ones, keywords={"mask": ones}, batching=batching)
+    if how.startswith("saved"):
+        f = build(rt, f.serialize())
+    if how.endswith("function"):
+        anyio.run(functools.partial(f.replace, skips, ones, keywords={"mask": ones}))
+    same(f.submit(ones, mask=ones).result(PATIENCE), np.float32([103]))
+
+
+def test_a_saved_file_opens_with_entries_for_omitted_parameters(rt):
+    batching, ones = pa.Batching((2,), pad_to={1: (4,)}, pad_value=(5, 6)), X[None, :3] * 0 + 1
+    exe = build(rt, lambda x, y=None: x.sum(1), ones, batching=batching)
+    same(build(rt, exe.serialize()).submit(ones).result(PATIENCE), np.float32([8]))
+
+
+def test_a_static_argument_has_an_entry_only_if_calls_pass_it(rt):
+    function, x = jax.jit(lambda x, n, y: x * n + y, static_argnums=1), X[None]
+    short, full = (pa.Batching((2,), axes=("rows, _", *[None] * n)) for n in (1, 2))
+    same(build(rt, function, x, 2, X, batching=short).submit(x, X).result(PATIENCE), 3 * x)
+    same(rt.jit(function, batching=full).submit(x, 2, X).result(PATIENCE), 3 * x)
+    with pytest.raises(pa.InvalidArgument, match="an entry for each of 3 arguments"):
+        rt.jit(function, batching=short).submit(x, 2, X)
+    with pytest.raises(pa.InvalidArgument, match="at most 2 entries"):
+        build(rt, function, x, 2, X, batching=full)
+
+
+def test_axes_may_name_the_weights(rt):
+    batching = pa.Batching((2,), axes={"w": None, "x": "rows, _"})
+    f = rt.jit(lambda w, x: w + x, weights=X, batching=batching)
+    same(f.submit(X[None]).result(PATIENCE), 2 * X[None])
+
+
+def test_a_result_that_cannot_be_cut_back_is_reported(rt, caplog):
+    batching = pa.Batching((2,), axes="rows, tokens", pad_to={"tokens": (4, 8)})
+    with caplog.at_level(logging.WARNING, "pjrt_async"):
+        build(rt, lambda x: (x, x[:, ::2]), X[None], batching=batching)
+    assert ["axis 1 of result 1" in record.message for record in caplog.records] == [True]
+
+
+def test_equal_scalars_are_joined_wherever_they_lie(one_slot, gate):
+    batching = pa.Batching((4,), axes={"by": None})
+    exe = build(one_slot, lambda x, by: x * by, X[None], np.float32(0), batching=batching)
+    scalars = [*jax.block_until_ready([jnp.float32(2), jnp.float32(2)]), 2.0]
+    held(one_slot, gate)
+    futures = [exe.submit(X[None], by) for by in scalars]
+    gate.open()
+    same([future.result(PATIENCE) for future in futures], [2 * X[None]] * 3)
+    assert exe.statistics().launches == 1
+
+
+def test_put_keeps_a_weak_type(rt):
+    f = rt.jit(lambda x, by: x * by, batching=pa.Batching((2,), axes={"by": None}))
+    x = X[None].astype(np.float16)
+    put = f.put(x, 2.0)
+    for args in put.result(PATIENCE), (put[0], put[1]):
+        assert f.submit(*args).result(PATIENCE).dtype == np.float16
+    assert len(f.executables) == 1
