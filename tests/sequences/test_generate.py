@@ -102,8 +102,9 @@ async def test_the_line_for_a_slot_is_bounded_and_goes_by_priority(one):
     await anext(holder)
 
     async def wait(name, priority):
-        await read(one.generate(0, limit=1, priority=priority))
-        order.append(name)
+        async with contextlib.aclosing(one.generate(0, priority=priority)) as outputs:
+            await anext(outputs)
+            order.append(name)  # While it has the slot: trio shuffles tasks that wake together.
 
     async with anyio.create_task_group() as tasks:
         for n, (name, priority) in enumerate([("early", 0), ("late", 0), ("urgent", 5)], 1):
