@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -80,12 +81,18 @@ class Snapshot:
     def _rest(self) -> set[int]:
         """Have each leaf rest on an array that a live launcher uses. Gives those that cannot."""
         left, watches, this = set(range(len(self.leaves))), [], weakref.ref(self)
+        is_exiting = sys.is_finalizing  # By then, this module's names may be gone.
+
+        def rest_again(_: object) -> None:
+            """This neither blocks nor takes a lock."""
+            if not is_exiting() and (snapshot := this()) is not None:
+                snapshot._rest()  # noqa: SLF001
+
         for launcher in self.launchers():
             pairs = zip(launcher.weight_indices, self.installed[launcher], strict=True)
             if rested := {i for i, placed in pairs if i in left and self.leaves[i].rest_on(placed)}:
                 left -= rested
-                # Or its arrays would outlive it. This neither blocks nor takes a lock.
-                watches.append(weakref.ref(launcher, lambda _: (s := this()) and s._rest()))  # noqa: SLF001
+                watches.append(weakref.ref(launcher, rest_again))  # Or its arrays would outlive it.
         self._watches = watches
         return left
 

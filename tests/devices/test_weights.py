@@ -8,7 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ADD, PATIENCE, SUM_OF_TWO_REPLICAS, X, aligned_zeros, build, on, same, total
+from support import (
+    ADD,
+    PATIENCE,
+    SUM_OF_TWO_REPLICAS,
+    X,
+    aligned_zeros,
+    build,
+    on,
+    same,
+    script,
+    total,
+)
 
 import pjrt_async as pa
 
@@ -188,3 +199,20 @@ def test_shared_weights_do_not_keep_a_dropped_executable(rt):
     del exe
     gc.collect()
     assert launcher() is None
+
+
+@pytest.mark.slow
+def test_what_outlives_the_modules_is_freed_in_silence():
+    done = script("""
+        import asyncio, os, sys
+        import pjrt_async as pa
+
+        async def main(weights):
+            async with pa.Runtime() as rt:
+                return weights, await rt.compile(lambda w, x: w * x, 1.0, weights=weights)
+
+        # Python empties `os` after our modules, and `sys` last.
+        sys.weights, os.executable = asyncio.run(main(pa.Weights(2.0)))
+        sys.kept = dict(sys.modules)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
