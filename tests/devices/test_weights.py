@@ -205,6 +205,7 @@ def test_shared_weights_do_not_keep_a_dropped_executable(rt):
 def test_what_outlives_the_modules_is_freed_in_silence():
     done = script("""
         import asyncio, os, sys
+        import numpy as np
         import pjrt_async as pa
 
         async def main(weights):
@@ -212,7 +213,7 @@ def test_what_outlives_the_modules_is_freed_in_silence():
                 return weights, await rt.compile(lambda w, x: w * x, 1.0, weights=weights)
 
         # Python empties `os` after our modules, and `sys` last.
-        sys.weights, os.executable = asyncio.run(main(pa.Weights(2.0)))
+        sys.weights, os.executable = asyncio.run(main(pa.Weights(np.ones(4, np.float32))))
         sys.kept = dict(sys.modules)
     """)
     assert (done.returncode, done.stderr) == (0, "")
