@@ -254,7 +254,7 @@ class _Leaf:
 def _type_of(leaf: Any) -> _Type:
     """Raises `TypeError`, with what came, for what JAX cannot take."""
     if isinstance(leaf, np.ndarray | np.generic):
-        return _Type(leaf.shape, _canonical(leaf.dtype, jax.config.jax_enable_x64), False)
+        return _Type(leaf.shape, _canonical(leaf.dtype, jax.enable_x64.value), False)
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("a tracer: a function cannot run under a JAX transformation")
     if isinstance(leaf, NUMBERS):

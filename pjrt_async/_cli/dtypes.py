@@ -31,4 +31,5 @@ def dtype_named(spelling: str) -> np.dtype[Any]:
     scalar = getattr(jnp, name) if name in dir(jnp) else None
     if not isinstance(scalar, type(jnp.float32)):
         raise ValueError(f"JAX has no dtype for {spelling}")
-    return np.dtype(scalar)
+    dtype: np.dtype[Any] = np.dtype(scalar)
+    return dtype

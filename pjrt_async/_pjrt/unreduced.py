@@ -77,5 +77,6 @@ def with_kind(spec: PartitionSpec, name: str | None) -> PartitionSpec:
     if name in (None, "sum"):
         return spec
     kinds: Any = vars(partition_spec)["UnreducedKind"]
-    changed: PartitionSpec = spec.update(unreduced_kind=kinds[name])
+    update: Any = spec.update  # An older JAX's has no such parameter.
+    changed: PartitionSpec = update(unreduced_kind=kinds[name])
     return changed
