@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -69,9 +68,8 @@ def readiness(given: list[Any], workers: Workers) -> Outcome[None]:
         else:
             run_all(ready.settle())
 
-    with contextlib.suppress(RuntimeError):  # is_ready raises for a deleted array.
-        if not all(map(arrays.is_ready, given)):
-            workers.start(wait)
-            return ready
-    wait()
+    if all(map(arrays.is_ready, given)):
+        wait()
+    else:
+        workers.start(wait)
     return ready

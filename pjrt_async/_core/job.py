@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 from numpy import ndarray
 
 from .. import _scheduler
+from .._arguments.staging import copy_on_devices
 from .._errors import Error
 from .._futures import Callbacks, Dependent, Outcome, Promise, ResultType
 from .._loops import Loop, Place
-from .._pjrt import arrays
 from .._pjrt.arrays import is_ready
 from .._scheduler import ENDED, Cost, Scheduler
 from .variant import ON_HOST, TREE, Queue, Variant
@@ -116,15 +116,10 @@ class Job(_scheduler.Job):
         spared = {key for claim in self.claims for key in claim.spared} if self.claims else None
         if not spared:
             return self.values
-        return [
-            arrays.move(v, v.sharding, copy=True) if id(v) in spared else v for v in self.values
-        ]
+        return [copy_on_devices(value) if id(value) in spared else value for value in self.values]
 
     def has_its_inputs(self) -> bool:
-        try:
-            return all(type(value) is ndarray or is_ready(value) for value in self.values)
-        except RuntimeError:  # One has been deleted, so the launch fails at once.
-            return True
+        return all(type(value) is ndarray or is_ready(value) for value in self.values)
 
     def settle(self) -> Callbacks:
         return self.outcomes[0].settle(None if self.error else self.result, self.error)

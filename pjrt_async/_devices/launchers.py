@@ -328,7 +328,7 @@ class GangLauncher(Launcher):
     ) -> list[Array] | None:
         if self.communicates:  # `place` would wait for the values.
             for value in values:
-                if type(value) is not ndarray and (value.is_deleted() or not is_ready(value)):
+                if type(value) is not ndarray and not is_ready(value):
                     return None
         return super().launch_if_at_hand(weights, values, committed)
 

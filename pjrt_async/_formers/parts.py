@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from math import inf
@@ -162,6 +161,4 @@ class _PartsLaunch(Launch):
 
 def _is_running(part: _Part) -> bool:
     outcome, outputs = part
-    with contextlib.suppress(RuntimeError):  # is_ready raises for a donated array.
-        return not outcome.done and bool(outputs) and not outputs[0].is_ready()
-    return False
+    return not outcome.done and bool(outputs) and not arrays.is_ready(outputs[0])

@@ -58,8 +58,13 @@ def any_deleted(values: Sequence[Any]) -> bool:
 
 
 def is_ready(array: Array) -> bool:
-    """What wraps the terms of an unreduced array has no such method."""
-    return (array if type(array) is DeviceArray else array._lo_val).is_ready()  # type: ignore[no-any-return]
+    """Whether waiting for it would end at once, with an error if it has been deleted."""
+    if type(array) is not DeviceArray:  # It wraps the terms of an unreduced array.
+        array = array._lo_val
+    try:
+        return bool(array.is_deleted() or array.is_ready())  # jaxlib 0.10 crashes on a deleted one.
+    except jax.errors.JaxRuntimeError:  # Another thread has just donated it.
+        return True
 
 
 def on_one_device(device: Device, memory_kind: str | None = None) -> Sharding:
@@ -194,13 +199,22 @@ def result_handler(aval: Aval, sharding: Sharding, committed: bool) -> Any:
 
 def has_layout(array: Array, layout: DeviceLayout | None) -> bool:
     """A back end that does not tell of layouts has only one."""
-    own = None if layout is None else platforms.ask(array, "_pjrt_layout")
+    if layout is None or array.is_deleted():  # jaxlib 0.10 crashes on a deleted one.
+        return True
+    own = platforms.ask(array, "_pjrt_layout")
     return own is None or bool(own == layout)
 
 
 def default_layout(shape: Shape, dtype: Any, devices: tuple[Device, ...]) -> DeviceLayout | None:
     device = nearest(devices)
     return platforms.ask(device.client, "get_default_layout", dtype, shape, device)
+
+
+def differs_from(default: DeviceLayout | None, layout: DeviceLayout) -> bool:
+    """jaxlib 0.10 packs types under a byte, but only an executable's layouts say so."""
+    if default is None:
+        return False
+    return str(default) not in (str(layout), re.sub(r":E\(\d\)", "", str(layout)))
 
 
 def with_layout(array: Array, layout: DeviceLayout) -> Array:

@@ -149,8 +149,7 @@ def with_layouts(program: Program) -> Program:
 
 def _is_custom(layout: Any, tensor: Tensor, program: Program) -> bool:
     shape, devices = program.buffer_shape(tensor), program.loaded.devices
-    usual = arrays.default_layout(shape, tensor.dtype, devices)
-    return usual is not None and bool(layout != usual)
+    return arrays.differs_from(arrays.default_layout(shape, tensor.dtype, devices), layout)
 
 
 def _settle_count(module: Module, field: str, options: BuildOptions) -> int:

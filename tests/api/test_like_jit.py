@@ -179,6 +179,22 @@ def test_a_drawn_program(rt, seed):
                 assert given.is_deleted() == like.is_deleted()
 
 
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint2, jnp.float4_e2m1fn])
+def test_a_packed_argument_is_taken_as_it_is(rt, stage, dtype):
+    ones = np.ones((4, 4), dtype)
+    exe, state = compiled(rt, stage, jax.jit(step, donate_argnums=0), [ones]), jnp.array(ones)
+    same(np.float32(exe.submit(state).result()), np.full((4, 4), 2))
+    assert state.is_deleted()
+
+
+def test_stablehlo_with_a_packed_argument_has_replicas(rt):
+    ones = np.ones((2, 4), jnp.int4)
+    text = jax.jit(step).lower(ones[0]).as_text().replace("num_replicas = 1", "num_replicas = 2")
+    (result,) = build(rt, text).submit(ones).result()
+    same(np.float32(result), np.full((2, 4), 2))
+
+
 @each_scope
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_moving_an_argument_trips_no_guard(rt, devices, steady_machine, scope, replicas):

@@ -8,7 +8,7 @@ import anyio
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import PATIENCE, X, add_one, build, fails_if_negative, same
+from support import PATIENCE, X, add_one, build, fails_if_negative, same, until
 
 import pjrt_async as pa
 
@@ -58,7 +58,12 @@ async def test_no_error_keeps_an_argument_alive(one_slot, gate, how, cause, capl
     alive = weakref.ref(given[0])
     with pytest.raises(pa.Error) as caught:
         await getattr(exe, how)(given.pop(), timeout=0 if cause == "late" else None)
-    gc.collect()
+
+    def is_freed():
+        gc.collect()
+        return alive() is None
+
+    await until(is_freed)  # A worker lets go of it just after it has told the caller.
     assert alive() is None, caught.value
 
 

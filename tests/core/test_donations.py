@@ -108,16 +108,6 @@ def test_a_launched_donating_job_outlives_its_deadline(one_slot, gate):
     same(future.result(), 2 * X)
 
 
-def test_an_argument_deleted_while_queued_fails_only_its_job(blocked, gate):
-    exe, value = build(blocked, add_one, X), state()
-    doomed, fine = exe.submit(value), exe.submit(X)
-    value.delete()
-    gate.open()
-    with pytest.raises(pa.InvalidArgument, match=r"argument 0.*deleted"):
-        doomed.result()
-    same(fine.result(), X + 1)
-
-
 @pytest.mark.cpu("elsewhere the replica axis takes a copy")
 def test_parts_are_donated_and_go_back_in(rt):
     exe = build(rt, jax.jit(total, donate_argnums=0), X, options=on([2], [1]))

@@ -39,6 +39,7 @@ def shared():
 async def four(shared):
     yield shared["four"]
     await until(lambda: not shared["four"].statistics().active)
+    await read(shared["four"].generate(0, limit=1))  # A step can outlast a sequence that left.
 
 
 @pytest.fixture
