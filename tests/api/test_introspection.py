@@ -103,7 +103,7 @@ def test_memory_is_freed_once_the_jobs_end(devices, gate, how, replicas):
     gc.collect()
     with pa.Runtime(devices[:replicas], max_in_flight=1) as rt:
         held = build(rt, gate.program, X)
-        held.submit(-X - 1).result()
+        kept = held.submit(-X - 1).result()  # Dropped, it would live until the worker moved on.
         gc.collect()
         before = live()
         exe = build(rt, keyed, key, X, options=options)
@@ -117,6 +117,7 @@ def test_memory_is_freed_once_the_jobs_end(devices, gate, how, replicas):
     del first, future
     gc.collect()
     assert live() == before
+    assert not kept.is_deleted()
 
 
 @pytest.mark.anyio
