@@ -74,6 +74,7 @@ class Version:
             label=home.label,
             replicas=program.num_replicas,
             partitions=max(1, len(program.loaded.devices) // program.num_replicas),
+            gangs=tuple(self._gangs),
             executable_bytes=sum(p.loaded.code_bytes() for p in family.programs.values()),
             # The shapes of a function share their label, and their weights.
             weight_bytes=weights.bytes_on(launchers) if weights and is_first else 0,

@@ -55,9 +55,13 @@ class Accounts:
         """Before it takes any job. The queue has been registered."""
 
         def add() -> None:
+            meter = queue.flow.meter
             self.residents.add(resident)
-            queue.flow.meter.residents.add(resident)
-            queue.flow.meter.compile.samples.append(compile_seconds)
+            meter.residents.add(resident)
+            meter.compile.samples.append(compile_seconds)
+            for devices in resident.gangs:  # Without the zeros, a rate misses the first launches.
+                meter.launches[devices, True] += 0
+                meter.launches[devices, False] += 0
             if launch_bytes > queue.flow.launch_bytes:
                 self.dispatcher.scheduler.set_launch_bytes(queue.flow, launch_bytes)
 

@@ -63,6 +63,7 @@ class Resident:
     label: Label
     replicas: int
     partitions: int
+    gangs: tuple[tuple[int, ...], ...]  # The devices of each launch that it could make.
     executable_bytes: int  # Of all its batch shapes, once.
     weight_bytes: int  # On all its devices. Shared weights count for each executable.
     slots: int = 0  # For sequences, on all its devices.

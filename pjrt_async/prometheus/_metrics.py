@@ -110,7 +110,6 @@ def of_executable(
     for (positions, on_caller), count in reading.launches.items():
         for position in positions:
             launches[position, on_caller] += count
-            launches[position, not on_caller] += 0  # A rate needs the zero.
     for (position, on_caller), count in launches.items():
         where = ("device", device_ids[position]), ("path", "caller" if on_caller else "worker")
         yield (DEVICE_LAUNCHES, (*labels, *where)), (count,)

@@ -226,23 +226,40 @@ async def test_launches_by_device_and_path(rt, gate, steady_machine):
     gang = await rt.compile(total, X, name="gang", options=on([4], [5]))
     held = await rt.compile(gate.program, X, name="callback")
     tiny = await rt.compile(add_one, X, name="tiny")
+
+    def counts(name, **labels):
+        found = page.series("device_launches_total", executable=name, **labels)
+        return [(each["device"], page("device_launches_total", **each)) for each in found]
+
+    page = scrape(registry)
+    zeros = {str(device.id): 0 for device in rt.devices}
+    assert dict(counts("tiny", path="caller")) == dict(counts("tiny", path="worker")) == zeros
+    assert sorted(counts("gang")) == [("4", 0), ("4", 0), ("5", 0), ("5", 0)]
+
     await gang.run(np.stack([X, X]))
     for device in (2, 2, 3):
         await held.run(X, device=device)
     for _ in range(50):
         await tiny.run(X, device=1)
     page = scrape(registry)
-
-    def counts(name, **labels):
-        found = page.series("device_launches_total", executable=name, **labels)
-        return [(each["device"], page("device_launches_total", **each)) for each in found]
-
-    assert counts("callback", path="worker") == [("2", 2), ("3", 1)]
-    assert counts("callback", path="caller") == [("2", 0), ("3", 0)]
+    assert dict(counts("callback", path="worker")) == zeros | {"2": 2, "3": 1}
+    assert dict(counts("callback", path="caller")) == zeros
     assert sorted(counts("gang")) == [("4", 0), ("4", 1), ("5", 0), ("5", 1)]
     assert sum(count for _, count in counts("tiny", device="1")) == 50
     if rt.devices[0].platform == "cpu":
-        assert page("device_launches_total", executable="tiny", path="caller") > 0
+        assert page("device_launches_total", executable="tiny", device="1", path="caller") > 0
+
+
+@pytest.mark.parametrize("batching", [None, pa.Batching(sizes=(2, 8))], ids=["plain", "batched"])
+def test_every_series_is_there_before_the_first_call(rt, batching):
+    registry = registered(rt)
+    exe = build(rt, add_one, X, batching=batching)
+    before = scrape(registry)
+    for future in [exe.submit(X) for _ in range(40)]:
+        future.result()
+    after = scrape(registry)
+    assert after.outcomes() == {"succeeded": 40}
+    assert after.samples.keys() == before.samples.keys()
 
 
 @pytest.mark.parametrize(
