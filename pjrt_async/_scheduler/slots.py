@@ -16,7 +16,7 @@ Devices are numbered from 0.
 
 from __future__ import annotations
 
-import functools
+import collections
 import heapq
 import itertools
 from math import inf
@@ -28,6 +28,10 @@ from .jobs import AnyOf, Flow, Job, Lane
 # Without a `max_in_flight`, a device takes launches beyond the usual ones while all that it holds
 # are measured to end within this many microseconds. They keep it busy while threads wake.
 _USUAL_SLOTS, _MOST_SLOTS, _MOST_WORK = 2, 6, 5000
+
+
+def _may_borrow(job: Job | None) -> bool:
+    return job is not None and job.cost.is_short and job.has_its_inputs()
 
 
 class Slots:
@@ -53,8 +57,10 @@ class Slots:
         self.open_at = [(1 << num_devices) - 1] + [0] * self._most_slots
         # Tickets that have had an offer from all their devices. Some may have lost one.
         self._ready: list[Entry] = []
-        self._gangs: set[Lane] = set()  # Those with tickets.
-        self._short: dict[Lane, None] = {}  # Those of the other lanes whose first job was short.
+        # The lanes whose first job was short, by their one device or none.
+        self._short: dict[tuple[int, ...], set[Lane]] = collections.defaultdict(set)
+        self._lendable: dict[int, Lane] = {}  # Each idle device that is offered to a gang.
+        self._wanted: set[int] = set()  # Those that have such a lane of their own.
         self._borrowed: set[int] = set()
         # A lane's service is never behind its devices' clocks, so that idling earns no credit.
         self._clocks = [0.0] * num_devices
@@ -179,16 +185,15 @@ class Slots:
 
     def _next_borrower(self) -> tuple[Lane, Job, tuple[int, ...]] | None:
         """Like `_next`, when that has nothing."""
-        if not self._gangs or not self._short:
+        if not self._lendable:
             return None
-        is_held_up = functools.cache(self._is_held_up)
-        for lane in sorted(self._short, key=lambda lane: lane.ticket):
-            for device in lane.devices or self._offered:
-                ticket = self._offered.get(device)
-                if ticket is None or self.load[device] or not is_held_up(ticket[-1]):
-                    continue
+        lanes = self._short[()].union(*(self._short[device,] for device in self._wanted))
+        for lane in sorted(lanes, key=lambda lane: lane.ticket):
+            if not _may_borrow(head := lane.jobs.head()):
+                continue
+            for device in lane.devices or self._lendable:
                 job = self._first_job(lane, (device,))
-                if job.cost.is_short and job.has_its_inputs():
+                if (job is head or _may_borrow(job)) and self._is_held_up(self._lendable[device]):
                     self._borrowed.add(device)
                     return lane, job, (device,)
         return None
@@ -298,18 +303,15 @@ class Slots:
             for queue in queues:
                 queue.remove(lane.ticket)
             lane.ticket, lane.offers = [], 0
-            if len(devices) > 1:
-                self._gangs.remove(lane)
-            elif self._short:
-                self._short.pop(lane, None)
+            if len(devices) < 2:
+                self._short[devices].discard(lane)
         if (head := lane.jobs.head()) is not None:
             # By its fastest clock, a gang would keep that device idle until the others caught up.
             clock = self._clocks[devices[0]] if devices else self._latest_clock
             if len(devices) > 1:
                 clock = min(map(self._clocks.__getitem__, devices))
-                self._gangs.add(lane)
             elif head.cost.is_short:
-                self._short[lane] = None
+                self._short[devices].add(lane)
             if clock > lane.service:
                 lane.service = clock
             lane.ticket = [-head.priority, lane.service, head.entry[1], next(self._serial), lane]
@@ -352,14 +354,21 @@ class Slots:
         return None
 
     def _refresh(self, device: int) -> None:
-        """Bring `_offered`, `open_at` and `_ready` up to date with one device."""
+        """Bring `_offered`, `open_at`, `_ready` and what can be lent up to date with a device."""
         load, lane, ticket = self.load[device], self._queues[device].head(), None
+        if device in self._lendable:
+            del self._lendable[device]
+            self._wanted.discard(device)
         if lane is None:
             self.open_at[load] |= 1 << device
         else:
             self.open_at[load] &= ~(1 << device)
             if load < self._most_slots and self._has_slot(device, lane.flow):
                 ticket = lane.ticket
+                if not load and len(lane.devices) > 1:
+                    self._lendable[device] = lane
+                    if self._short[device,]:
+                        self._wanted.add(device)
         previous = self._offered.get(device)
         if ticket is previous:
             return

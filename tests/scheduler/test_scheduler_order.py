@@ -1,6 +1,7 @@
 """Which job the pure scheduler launches next, in cases too rare for random ones to meet."""
 
 import itertools
+import sys
 
 import pytest
 
@@ -184,6 +185,36 @@ def test_borrowers_cannot_take_turns_to_keep_a_gang_waiting():
         world.queue(short, (device,), count=9)
     world.finish(3, seconds=1e-4)
     assert world.running == [gang]
+
+
+def lines_run_by(function):
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        next(lines)
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return next(lines)
+
+
+@pytest.mark.parametrize("waiting_on", [0, 1], ids=["the busy device", "a borrowed device"])
+def test_waiting_gangs_and_short_jobs_add_no_work_to_other_events(waiting_on):
+    def lines_beside(gangs):
+        world, short = World(devices=3 * gangs), measured(1e-4)
+        for first in range(0, 3 * gangs, 3):
+            world.queue(Flow(9), (first,))
+            world.queue(Flow(9), (first, first + 1, first + 2))
+            world.queue(short, (first + waiting_on,), count=2)
+        assert world.scheduler.waiting >= 2 * gangs
+        return lines_run_by(world.advance)
+
+    assert lines_beside(40) == lines_beside(2)
 
 
 def test_groups_share_a_flood_evenly_and_pass_a_busy_one():
