@@ -30,6 +30,7 @@ class Cost:
         "_refusing_since",
         "_samples",
         "flops",
+        "is_short",
         "lately",
         "least",
         "measured_at",
@@ -44,6 +45,7 @@ class Cost:
         self.flops = flops  # On one device.
         self.nbytes = nbytes  # Of each device's memory budget.
         self.work = UNKNOWN_WORK  # In microseconds, if its shapes bound it.
+        self.is_short = 0 < ceiling <= SHORT_SECONDS
         self.least = 0.0  # No launch can take less.
         self.lately = 0.0  # The fastest of the last few, once there are a few.
         self.measured_at = -inf
@@ -53,10 +55,6 @@ class Cost:
         self._samples: collections.deque[float] = collections.deque(maxlen=_MOST_SAMPLES)
         self._refusing_since = inf
 
-    @property
-    def is_short(self) -> bool:
-        return self._ceiling > 0 and self._fastest <= SHORT_SECONDS
-
     def add(self, seconds: float, now: float, has_waited: bool = False) -> None:
         self._samples.append(seconds)
         self.measured_at, self._refusing_since = now, inf
@@ -65,7 +63,7 @@ class Cost:
         if len(self._samples) >= _FEWEST_SAMPLES:
             self.lately = min(self._samples)
         if seconds < self._fastest:
-            self._fastest = seconds
+            self._fastest, self.is_short = seconds, seconds <= SHORT_SECONDS
         if self.proofs_wanted and not has_waited:
             self.proofs_wanted -= 1
         if not self.proofs_wanted:

@@ -267,7 +267,7 @@ class Scheduler(Slots):
         if self._lone is not None and (job := self._launch_lone(now)) is not None:
             self._start(job, now)
             launched.append(job)
-        while self.waiting and (first := self._next() or self._next_borrower()) is not None:
+        while self.waiting and (first := self._next()) is not None:
             lane, job, devices = first
             if isinstance(job, Carrier):
                 if isinstance(job, Batch):

@@ -149,7 +149,8 @@ class Slots:
         if lane is not None and (not ready or lane.ticket < ready[0]):
             device = self._least_loaded(lane)
             if device is None:
-                return None  # Later jobs could take each bit of room as it comes, for ever.
+                # Later jobs could take each bit of room as it comes, for ever.
+                return self._next_borrower() if self._lendable else None
         if device is not None:
             devices = (device,)
         elif ready:
@@ -158,7 +159,7 @@ class Slots:
                 lane = self._least_loaded_sibling(lane)
             devices = lane.devices
         else:
-            return None
+            return self._next_borrower() if self._lendable else None
         return lane, self._first_job(lane, devices), devices
 
     def _least_loaded_sibling(self, lane: Lane) -> Lane:
@@ -184,9 +185,7 @@ class Slots:
         return job
 
     def _next_borrower(self) -> tuple[Lane, Job, tuple[int, ...]] | None:
-        """Like `_next`, when that has nothing."""
-        if not self._lendable:
-            return None
+        """Like `_next`, when no lane can launch in its turn."""
         lanes = self._short[()].union(*(self._short[device,] for device in self._wanted))
         for lane in sorted(lanes, key=lambda lane: lane.ticket):
             if not _may_borrow(head := lane.jobs.head()):
