@@ -125,4 +125,4 @@ def _in_layout(array: np.ndarray[Any, Any], minor_to_major: tuple[int, ...] | No
     if not minor_to_major:
         return array
     major_to_minor = minor_to_major[::-1]
-    return array.transpose(major_to_minor).copy().transpose(np.argsort(major_to_minor))
+    return array.transpose(major_to_minor).copy().transpose(np.argsort(major_to_minor).tolist())
