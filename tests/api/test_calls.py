@@ -167,12 +167,17 @@ async def test_a_learner_feeds_an_actor(rt, jits):
     state = State(jnp.asarray(X), jnp.int32(0))
     learn = rt.jit(update, max_queued=2) if jits else await rt.compile(update, state, max_queued=2)
     act = await rt.compile(jnp.multiply, X, weights=X)
+
+    async def feed(params, task_status):  # With `start_soon`, trio would begin them in any order.
+        task_status.started()
+        await act.set_weights(params)
+
     async with anyio.create_task_group() as tasks:
         for _ in range(30):
             await learn.wait_for_room()
             stepped = learn.submit(state)
             state = stepped["state"]
-            tasks.start_soon(act.set_weights, state["params"])
+            await tasks.start(feed, state["params"])
     same(await act(X), (X + 30) * X)
     assert await stepped["loss"] == 29
     assert learn.statistics().rejected == 0
